@@ -1,0 +1,1 @@
+"""jaxpot beside its peers. Run `python -m benchmarks --help`."""

@@ -1,0 +1,3 @@
+"""Free energies, the diffusion, and exact inference."""
+
+__all__ = []

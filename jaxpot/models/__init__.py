@@ -1,0 +1,3 @@
+"""Graphical models: the record, builders and file formats."""
+
+__all__ = []

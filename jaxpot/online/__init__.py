@@ -1,0 +1,3 @@
+"""The generalised INF and mirror descent."""
+
+__all__ = []

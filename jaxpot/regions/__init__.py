@@ -1,0 +1,3 @@
+"""Region graphs: which regions, their order, and their counting numbers."""
+
+__all__ = []

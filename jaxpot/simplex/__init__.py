@@ -1,0 +1,3 @@
+"""Potentials, their normaliser and its derivative rules."""
+
+__all__ = []
