@@ -1,3 +1,8 @@
 """Free energies, the diffusion, and exact inference."""
 
-__all__ = []
+from jaxpot.inference.solution import ConvergenceError, Solution
+
+__all__ = [
+    "ConvergenceError",
+    "Solution",
+]

@@ -1,3 +1,8 @@
 """Region graphs: which regions, their order, and their counting numbers."""
 
-__all__ = []
+from jaxpot.regions.clusters import loops, plaquettes
+
+__all__ = [
+    "loops",
+    "plaquettes",
+]

@@ -1,0 +1,93 @@
+"""Checks on the numbers that every kind of inference takes."""
+
+import operator
+from collections.abc import Mapping, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
+
+from jaxpot.regions.structure import Structure, check_range
+
+Energies = list[Float[Array, "factor *states"]]
+Evidence = Mapping[int, ArrayLike] | ArrayLike | Sequence[int] | None
+
+INVALID = (
+    "an energy is NaN or -inf, beta is not finite, or a variable is observed in a state that it"
+    " does not have (+inf forbids an entry, and -1 leaves a variable unobserved)"
+)
+
+
+def checked_inputs(
+    structure: Structure, energies: Sequence[ArrayLike], beta: ArrayLike, evidence: Evidence
+) -> tuple[Energies, Float[Array, ""], Int[Array, " variable"] | None]:
+    """The inputs as arrays of one float type, at least float32, after a check of their shapes."""
+    groups = len(structure.scopes)
+    if not isinstance(energies, Sequence) or len(energies) != groups:
+        found = len(energies) if isinstance(energies, Sequence) else f"a {type(energies).__name__}"
+        raise ValueError(
+            f"energies must be a list of {groups} arrays, one per group of scopes, not {found}"
+        )
+    tables = [jnp.asarray(table) for table in energies]
+    for number, (table, shape) in enumerate(zip(tables, structure.table_shapes, strict=True)):
+        both_empty = shape[0] == 0 and table.shape[:1] == (0,)
+        if table.shape != shape and not both_empty:
+            raise ValueError(
+                f"energies[{number}] has shape {table.shape}, but its scopes need {shape};"
+                " use jax.vmap for a batch"
+            )
+    if np.ndim(beta) != 0:
+        raise ValueError(f"beta has shape {np.shape(beta)}; use jax.vmap for several values")
+    dtype = jnp.promote_types(jnp.result_type(float, *tables), jnp.float32)
+    if not jnp.issubdtype(dtype, jnp.floating):
+        raise ValueError(f"energies must be real, not {dtype}")
+    tables = [table.astype(dtype) for table in tables]
+    return tables, jnp.asarray(beta, dtype), _observed_states(structure, evidence)
+
+
+def invalid(
+    states: Int[ArrayLike, " variable"],
+    energies: Energies,
+    beta: Float[Array, ""],
+    evidence: Int[Array, " variable"] | None,
+) -> Bool[Array, ""]:
+    """Whether the values, which may be traced, have the fault that `INVALID` describes."""
+    fine = jnp.isfinite(beta)
+    for table in energies:
+        fine &= jnp.all(table > -jnp.inf)
+    if evidence is not None:
+        fine &= jnp.all((evidence >= -1) & (evidence < states))
+    return ~fine
+
+
+def _observed_states(structure: Structure, evidence: Evidence) -> Int[Array, " variable"] | None:
+    if evidence is None:
+        return None
+    traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(evidence))
+    xp = jnp if traced else np
+    if isinstance(evidence, Mapping):
+        if not evidence:
+            return None
+        variables = np.array([operator.index(variable) for variable in evidence])
+        check_range(variables, structure.variables, "evidence")
+        # The last entry, -1, is what every variable without evidence reads.
+        position = np.full(structure.variables, -1)
+        position[variables] = np.arange(len(variables))
+        observed = xp.asarray([*evidence.values(), -1])[position]
+    else:
+        observed = xp.asarray(evidence)
+    if observed.shape != (structure.variables,) or observed.dtype.kind not in "iu":
+        raise ValueError(
+            f"evidence must map variables to whole-number states, or be {structure.variables} ints"
+            f" with -1 for unobserved, but it gives {observed.dtype} of shape {observed.shape}"
+        )
+    if (
+        not traced
+        and (bad := np.flatnonzero((observed < -1) | (observed >= structure.states))).size
+    ):
+        raise ValueError(
+            f"variable {bad[0]} has {structure.states[bad[0]]} states,"
+            f" but is observed in state {observed[bad[0]]}"
+        )
+    return jnp.asarray(observed, jnp.int32)

@@ -1,0 +1,60 @@
+"""What inference returns, and how it fails."""
+
+from typing import TypeVar
+
+import equinox as eqx
+import jax
+from jaxtyping import Array, Bool, Float, Int
+
+T = TypeVar("T")
+
+IMPOSSIBLE = "no state has positive weight (with this evidence)"
+
+
+class ConvergenceError(RuntimeError):
+    """An iteration stopped before it reached its answer."""
+
+
+class Solution(eqx.Module):
+    r"""Marginals and thermodynamic quantities, for weights $e^{-\beta \sum h}$.
+
+    Attributes:
+        marginals: the law of each variable, padded with zeros.
+        factor_marginals: the law of each factor's variables, shaped like the energies.
+        log_partition: $\ln Z$, over the states that agree with the evidence.
+        free_energy: $F = -\ln Z / \beta$.
+        energy: the mean energy $U$.
+        entropy: $S = \ln Z + \beta U$.
+        converged: whether the numbers can be used.
+        steps: the number of sweeps.
+        residual: the largest total variation between a belief and the marginal of a region
+            above it.
+        exact: whether a junction tree gave the numbers. Otherwise they are a Bethe-Kikuchi
+            approximation.
+        flux: the accumulated flux $\varphi$ of a diffusion, from which `init=` starts.
+        potential: the scaled energies $\beta h$ of a diffusion, as tables on its regions.
+        history: from `diffuse`, the residual before each step.
+    """
+
+    marginals: Float[Array, "variable state"]
+    factor_marginals: list[Float[Array, "factor *states"]]
+    log_partition: Float[Array, ""]
+    free_energy: Float[Array, ""]
+    energy: Float[Array, ""]
+    entropy: Float[Array, ""]
+    converged: Bool[Array, ""]
+    steps: Int[Array, ""]
+    residual: Float[Array, ""]
+    exact: bool = eqx.field(static=True)
+    flux: Float[Array, " slot_entry"] | None = None
+    potential: tuple[Array, ...] | None = None
+    history: Float[Array, " step"] | None = None
+
+
+def raise_if(value: T, failed: Bool[Array, "..."] | bool, error: Exception) -> T:
+    """Raise `error` now if `failed` is concrete, or else when `value` is computed."""
+    if isinstance(failed, jax.core.Tracer):
+        return eqx.error_if(value, failed, str(error))
+    if failed if isinstance(failed, bool) else failed.any():
+        raise error
+    return value
