@@ -1,0 +1,91 @@
+"""Read and write models, in the format that the file's name asks for."""
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from jaxpot.models.evidence import format_evidence, read_evidence
+from jaxpot.models.factors import MAX_ARITY, MAX_STATES
+from jaxpot.models.libdai import format_fg, read_fg
+from jaxpot.models.model import Model
+from jaxpot.models.text import FilePath, file_name, write_atomically
+from jaxpot.models.uai import format_uai, read_uai
+
+_LARGEST_ENERGY = 700  # exp(±700) is still a float64 with all its digits.
+_MAX_COPIES = 100
+
+
+def read_model(
+    path: FilePath, evidence: FilePath | Mapping[int, int] | ArrayLike | None = None
+) -> Model:
+    """Read a libDAI factor graph if the name ends in `.fg`, and otherwise a UAI model.
+
+    `evidence` is the name of a UAI evidence file, or what `Model` takes. Energies are minus the
+    logarithms of the weights as written. A malformed file raises a `ValueError` of one line.
+
+    >>> path = getfixture("tmp_path") / "pair.uai"
+    >>> _ = path.write_text("MARKOV  2  2 3  2  1 0  2 0 1  2 1 2  6 1 2 3 4 5 6")
+    >>> jp.read_model(path, evidence={1: 2})
+    Model(variables=2, factors=2, entries=8, observed=1)
+    """
+    model = read_fg(path) if Path(path).suffix.lower() == ".fg" else read_uai(path)
+    if evidence is None:
+        return model
+    if isinstance(evidence, str | os.PathLike):
+        evidence = read_evidence(evidence, model.states)
+    return dataclasses.replace(model, evidence=evidence)
+
+
+def write_model(path: FilePath, model: Model, evidence: FilePath | None = None) -> None:
+    """Write a `.uai` or `.fg` file that reads back with the same distribution and ln Z.
+
+    The model's evidence goes to the file `evidence` or, without one, into the model as factors
+    of zeros and ones. A factor whose weights are beyond float64 is written as a product of up to
+    100 equal factors; past that it is refused. No file is ever left half written.
+
+    >>> path = getfixture("tmp_path") / "chain.fg"
+    >>> jp.write_model(path, jp.Model(*jp.ising(jp.lattice(4), couplings=0.5)))
+    >>> jp.read_model(path)
+    Model(variables=4, factors=7, entries=20, observed=0)
+    """
+    formats = {".uai": format_uai, ".fg": format_fg}
+    try:
+        if (write := formats.get(Path(path).suffix.lower())) is None:
+            raise ValueError("the name must end in .uai or .fg")
+        if evidence is not None and Path(evidence).resolve() == Path(path).resolve():
+            raise ValueError("the model and its evidence need a file each")
+        write_atomically(path, write(_writable(model, fold_evidence=evidence is None)))
+    except ValueError as error:
+        raise ValueError(f"{file_name(path)}: {error}") from None
+    if evidence is not None:
+        write_atomically(evidence, [format_evidence(model.evidence)])
+
+
+def _writable(model: Model, fold_evidence: bool) -> Model:
+    """An equal model, whose weights are all within float64."""
+    if model.states.max(initial=0) > MAX_STATES:
+        raise ValueError(f"a variable has more than {MAX_STATES} states")
+    scopes, energies = [], []
+    for group, tables in zip(model.scopes, model.energies, strict=True):
+        if group.shape[1] > MAX_ARITY:
+            raise ValueError(f"a factor has more than {MAX_ARITY} variables")
+        axes = tuple(range(1, tables.ndim))
+        largest = np.abs(tables).max(axes, where=np.isfinite(tables), initial=1)
+        if largest.max(initial=0) > _MAX_COPIES * _LARGEST_ENERGY:
+            raise ValueError(
+                f"an energy of size {largest.max():.6g} cannot be written as weights, "
+                f"the limit is {_MAX_COPIES * _LARGEST_ENERGY}"
+            )
+        if len(group):
+            copies = np.ceil(largest / _LARGEST_ENERGY).astype(int)
+            scopes.append(group.repeat(copies, axis=0))
+            energies.append((tables / np.expand_dims(copies, axes)).repeat(copies, axis=0))
+    observed = (model.evidence >= 0) & fold_evidence
+    for states in np.unique(model.states[observed]):
+        scopes.append(np.argwhere(observed & (model.states == states)))
+        energies.append(np.where(model.evidence[scopes[-1]] == np.arange(states), 0, np.inf))
+    return Model(scopes, model.states, energies, labels=model.labels)

@@ -1,0 +1,146 @@
+"""The record of a graphical model."""
+
+import operator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float, Int
+from numpy.typing import ArrayLike
+
+
+@dataclass(frozen=True, init=False, eq=False, repr=False)
+class Model:
+    """A factor graph with its numbers and its evidence, in NumPy float64.
+
+    The weight of a joint state is exp(-sum of energies), and an energy of +inf forbids an entry.
+    Factors come in groups of one table shape: `scopes[g]` has the shape (factors, arity) and
+    `energies[g]` the shape (factors, *states). `states` is an int, or one per variable.
+    `evidence` maps variables to states, or is an int array with -1 for unobserved; it is kept as
+    that array. `labels` are the names that the variables had in a `.fg` file.
+
+    >>> jp.Model([[[0, 1], [1, 2]]], 2, [np.zeros((2, 2, 2))], evidence={0: 1})
+    Model(variables=3, factors=2, entries=8, observed=1)
+    """
+
+    scopes: list[Int[np.ndarray, "factors arity"]]
+    states: Int[np.ndarray, " variables"]
+    energies: list[Float[np.ndarray, "factors *states"]]
+    evidence: Int[np.ndarray, " variables"]
+    labels: Int[np.ndarray, " variables"] | None
+
+    def __init__(
+        self,
+        scopes: Sequence[ArrayLike],
+        states: ArrayLike,
+        energies: Sequence[ArrayLike],
+        evidence: Mapping[int, int] | ArrayLike | None = None,
+        labels: ArrayLike | None = None,
+    ) -> None:
+        groups = [_integers(group, "scopes") for group in scopes]
+        tables = [np.asarray(group, np.float64) for group in energies]
+        states = _integers(states, "states")
+        if states.ndim == 0:
+            states = np.full(1 + max((s.max(initial=-1) for s in groups), default=-1), states)
+        if states.ndim != 1 or (states < 1).any():
+            raise ValueError("states must be a positive int, or one per variable")
+        if len(groups) != len(tables):
+            raise ValueError(f"{len(groups)} groups of scopes, but {len(tables)} of energies")
+        for index, (group, table) in enumerate(zip(groups, tables, strict=True)):
+            _check_group(index, group, states, table)
+        if labels is not None:
+            labels = _integers(labels, "labels")
+            if labels.shape != states.shape or (np.diff(labels, prepend=-1) <= 0).any():
+                raise ValueError("labels must be increasing integers >= 0, one per variable")
+        vars(self).update(
+            scopes=groups,
+            states=states,
+            energies=tables,
+            evidence=evidence_array(_observations(evidence, len(states)), states),
+            labels=labels,
+        )
+
+    def energy(self, state: ArrayLike) -> float:
+        """The sum of the energies at one joint state."""
+        state = np.asarray(state)
+        return float(
+            sum(
+                tables[np.arange(len(scopes)), *state[scopes].T].sum()
+                for scopes, tables in zip(self.scopes, self.energies, strict=True)
+            )
+        )
+
+    def __repr__(self) -> str:
+        return (
+            f"Model(variables={len(self.states)}, factors={sum(map(len, self.scopes))}, "
+            f"entries={sum(tables.size for tables in self.energies)}, "
+            f"observed={np.count_nonzero(self.evidence >= 0)})"
+        )
+
+
+def evidence_array(
+    observations: Iterable[Sequence[int]], states: Int[np.ndarray, " variables"]
+) -> Int[np.ndarray, " variables"]:
+    """The observed state of each variable, or -1, from pairs of variable and state."""
+    evidence = np.full(len(states), -1)
+    for variable, state in observations:
+        if not 0 <= variable < len(states):
+            raise ValueError(
+                f"evidence names variable {variable}, but there are {len(states)} variables"
+            )
+        if not 0 <= state < states[variable]:
+            raise ValueError(
+                f"variable {variable} has {states[variable]} states, "
+                f"but is observed in state {state}"
+            )
+        if evidence[variable] not in (-1, state):
+            raise ValueError(
+                f"variable {variable} is observed in states {evidence[variable]} and {state}"
+            )
+        evidence[variable] = state
+    return evidence
+
+
+def equal_rows(rows: Int[np.ndarray, "rows columns"]) -> Iterator[Int[np.ndarray, " members"]]:
+    """The indices of each set of equal rows, in increasing order."""
+    if len(rows):
+        # Many times faster than `np.unique(axis=0)`, which sorts the rows as strings of bytes.
+        order = np.lexsort(rows.T[::-1]) if rows.shape[1] else np.arange(len(rows))
+        yield from np.split(order, 1 + np.flatnonzero(np.diff(rows[order], axis=0).any(axis=1)))
+
+
+def _observations(evidence: Any, variables: int) -> Iterable[Sequence[int]]:
+    if evidence is None:
+        return ()
+    if isinstance(evidence, Mapping):
+        return [(operator.index(key), operator.index(state)) for key, state in evidence.items()]
+    evidence = _integers(evidence, "evidence")
+    if evidence.shape != (variables,):
+        raise ValueError(f"evidence has the shape {evidence.shape}, expected ({variables},)")
+    observed = np.flatnonzero(evidence != -1)
+    return zip(observed.tolist(), evidence[observed].tolist(), strict=True)
+
+
+def _integers(values: ArrayLike, name: str) -> np.ndarray:
+    values = np.asarray(values)
+    if values.size and values.dtype.kind not in "iu":
+        raise ValueError(f"{name} must hold integers, not {values.dtype}")
+    return values.astype(np.int64, copy=False)
+
+
+def _check_group(index: int, scopes: np.ndarray, states: np.ndarray, tables: np.ndarray) -> None:
+    if scopes.ndim != 2:
+        raise ValueError(f"scopes[{index}] has the shape {scopes.shape}, not (factors, arity)")
+    if ((scopes < 0) | (scopes >= len(states))).any():
+        raise ValueError(f"scopes[{index}] names a variable outside 0 to {len(states) - 1}")
+    if any((scopes[:, :axis] == scopes[:, axis, None]).any() for axis in range(scopes.shape[1])):
+        raise ValueError(f"a factor of scopes[{index}] names a variable twice")
+    fits = tables.ndim == 1 + scopes.shape[1] and len(tables) == len(scopes)
+    if not fits or (states[scopes] != tables.shape[1:]).any():
+        raise ValueError(
+            f"energies[{index}] has the shape {tables.shape}, which is not (factors, *states) "
+            f"for every factor of scopes[{index}]"
+        )
+    if not tables.min(initial=np.inf) > -np.inf:
+        raise ValueError(f"energies[{index}] holds NaN or -inf")

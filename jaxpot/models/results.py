@@ -1,0 +1,125 @@
+"""Result files of the UAI competitions: `.PR`, `.MAR`, `.MAP` and `.MPE`."""
+
+import math
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxpot.models.text import FilePath, Tokens, first, spaced, write_atomically
+
+
+class Result(NamedTuple):
+    """The answer to a task.
+
+    For "PR" the value is the natural ln Z, though the file holds log10 Z. For "MAR" it is a list
+    with the probabilities of each variable, and for "MAP" or "MPE" an int array of states.
+    """
+
+    task: str
+    value: Any
+
+
+def read_result(path: FilePath) -> Result:
+    """Read the last solution of a result file, with or without a count of samples.
+
+    >>> path = getfixture("tmp_path") / "pair.PR"
+    >>> _ = path.write_text("PR 1.556303")
+    >>> round(jp.read_result(path).value, 5)
+    3.58352
+    """
+    task, tokens = Tokens.after_header(path, *_READERS)
+    for begin in re.finditer(r"-BEGIN-", tokens.text):
+        tokens.offset = begin.end()
+    tokens = Tokens(path, tokens.text, tokens.offset)
+    try:
+        return Result(task, _read_records(tokens, _READERS[task], 1))
+    except ValueError as error:
+        try:
+            tokens.position = 0
+            samples = tokens.count("the number of samples")
+            value = _read_records(tokens, _READERS[task], samples)
+        except ValueError:
+            raise error from None
+    if samples != 1:
+        raise tokens.error(f"the result holds {samples} samples, expected one")
+    return Result(task, value)
+
+
+def write_result(path: FilePath, task: str, value: Any) -> None:
+    """Write the answer to a task, given as in `Result`. No file is ever left half written.
+
+    >>> path = getfixture("tmp_path") / "pair.MAR"
+    >>> jp.write_result(path, "MAR", [[0.25, 0.75], [1.0]])
+    >>> print(path.read_text())
+    MAR
+    2 2 0.25 0.75 1 1.0
+    """
+    write_atomically(path, [format_result(task, value)])
+
+
+def format_result(task: str, value: Any) -> str:
+    if task == "PR":
+        numbers = [float(value) / math.log(10)]
+        valid = numbers[0] < math.inf
+    elif task == "MAR":
+        rows = [np.asarray(row, np.float64).tolist() for row in value]
+        numbers = [len(rows), *(number for row in rows for number in (len(row), *row))]
+        valid = all(row and all(0 <= p <= _ROUNDED_ONE for p in row) for row in rows)
+    elif task in ("MAP", "MPE"):
+        numbers = [len(value), *np.asarray(value).tolist()]
+        valid = all(type(state) is int and state >= 0 for state in numbers)
+    else:
+        raise ValueError(f"the task must be one of {', '.join(_READERS)}, not {task!r}")
+    if not valid:
+        raise ValueError(f"a {task} result holds a number that is NaN or out of range")
+    return f"{task}\n{spaced(numbers)}"
+
+
+def _read_records(tokens: Tokens, read: Callable[[Tokens], Any], count: int) -> Any:
+    """The last of `count` records, which must use up the tokens."""
+    value = None
+    for _ in range(count):
+        value = read(tokens)
+    if tokens.position < len(tokens.numbers):
+        raise tokens.unexpected(tokens.position, "the end of the solution")
+    return value
+
+
+def _read_log_partition(tokens: Tokens) -> float:
+    at = tokens.position
+    if at == len(tokens.numbers) or not tokens.numbers[at] < np.inf:
+        raise tokens.unexpected(at, "log10 Z")
+    tokens.position += 1
+    return float(tokens.numbers[at]) * math.log(10)
+
+
+def _read_marginals(tokens: Tokens) -> list[np.ndarray]:
+    marginals = []
+    for variable in range(tokens.count("the number of variables")):
+        states = tokens.count(f"the number of states of variable {variable}")
+        if states == 0:
+            raise tokens.error(f"variable {variable} has 0 states", tokens.position - 1)
+        row = tokens.numbers[tokens.position :][:states]
+        bad = first(~((row >= 0) & (row <= _ROUNDED_ONE)))
+        if bad is not None or len(row) < states:
+            at = tokens.position + (len(row) if bad is None else bad)
+            raise tokens.unexpected(at, f"a probability of variable {variable}")
+        marginals.append(row)
+        tokens.position += states
+    return marginals
+
+
+def _read_state(tokens: Tokens) -> np.ndarray:
+    variables = tokens.count("the number of variables")
+    return tokens.counts(variables, "the state of variable {}".format)
+
+
+_ROUNDED_ONE = 1 + 1e-5
+_READERS = {
+    "PR": _read_log_partition,
+    "MAR": _read_marginals,
+    "MAP": _read_state,
+    "MPE": _read_state,
+}
