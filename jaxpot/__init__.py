@@ -7,7 +7,7 @@ The public names are those in the `__all__` of each part. They load on first use
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-_FLAT_PARTS = ("simplex", "models", "regions", "inference", "online")
+_FLAT_PARTS = ("models", "simplex", "regions", "inference", "online")
 _NAMESPACES = ("bandits", "nn")
 
 if TYPE_CHECKING:

@@ -46,8 +46,20 @@ def checked_inputs(
     return tables, jnp.asarray(beta, dtype), _observed_states(structure, evidence)
 
 
+def check_setting(name: str, value: ArrayLike, whole: bool = False, positive: bool = False) -> None:
+    """Refuse a setting that is not one number, at least 0. A traced one is taken on trust."""
+    if isinstance(value, jax.core.Tracer):
+        return
+    number = np.asarray(value)
+    fits = number.ndim == 0 and number.dtype.kind in ("iu" if whole else "iuf")
+    if not (fits and (number > 0 if positive else number >= 0) and number < 2**31):
+        kind = "a whole number" if whole else "a number"
+        bound = "above 0" if positive else "at least 0"
+        raise ValueError(f"{name} must be {kind}, {bound} and below 2^31, not {value!r}")
+
+
 def invalid(
-    states: Int[ArrayLike, " variable"],
+    states: Int[ArrayLike, " variable"] | None,
     energies: Energies,
     beta: Float[Array, ""],
     evidence: Int[Array, " variable"] | None,
@@ -56,7 +68,7 @@ def invalid(
     fine = jnp.isfinite(beta)
     for table in energies:
         fine &= jnp.all(table > -jnp.inf)
-    if evidence is not None:
+    if evidence is not None and states is not None:
         fine &= jnp.all((evidence >= -1) & (evidence < states))
     return ~fine
 

@@ -8,6 +8,7 @@ import numpy as np
 import scipy.sparse
 from jaxtyping import Int
 
+from jaxpot.regions.sets import lookup
 from jaxpot.regions.structure import Structure
 
 Clusters = Sequence[Sequence[int] | np.ndarray] | np.ndarray
@@ -74,8 +75,8 @@ def chordless_cycles(structure: Structure, length: int) -> list[Int[np.ndarray, 
         onward = (end > paths[path, 0]) & (end != paths[path, -2])
         paths = np.column_stack([paths[path[onward]], end[onward]])
         for inside in range(1, paths.shape[1] - 2):
-            paths = paths[~_linked(adjacent, paths[:, inside], paths[:, -1])]
-        closes = _linked(adjacent, paths[:, 0], paths[:, -1])
+            paths = paths[~lookup(adjacent, paths[:, inside], paths[:, -1])]
+        closes = lookup(adjacent, paths[:, 0], paths[:, -1])
         cycles.append(order[paths[closes & (paths[:, 1] < paths[:, -1])]])
         paths = paths[~closes]
     return cycles
@@ -91,7 +92,3 @@ def neighbours(structure: Structure) -> scipy.sparse.csr_array:
     first, second = np.concatenate([np.empty((0, 2), int), *pairs]).T
     shape = (structure.variables,) * 2
     return scipy.sparse.csr_array((np.ones(len(first), bool), (first, second)), shape=shape)
-
-
-def _linked(adjacent: scipy.sparse.csr_array, first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    return np.asarray(adjacent[first, second]) if len(first) else np.zeros(0, bool)

@@ -156,7 +156,9 @@ def _min_fill(graph: _Graph, weights: list[int], ties: list[int], shallow: bool)
     # Twice the weight of the missing links, kept up to date as links come and go.
     total = {variable: weigh(near) for variable, near in around.items()}
     fill = {
-        variable: sum(weights[a] * (total[variable] - weights[a] - weigh(near & around[a])) for a in near)
+        variable: sum(
+            weights[a] * (total[variable] - weights[a] - weigh(near & around[a])) for a in near
+        )
         for variable, near in around.items()
     }
     depth = dict.fromkeys(around, 0)

@@ -1,0 +1,49 @@
+"""The ways that a diffusion can fail, as a code that travels through compiled functions."""
+
+import enum
+from typing import TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int
+
+from jaxpot.inference.inputs import INVALID
+from jaxpot.inference.solution import IMPOSSIBLE, ConvergenceError
+
+T = TypeVar("T")
+
+UNCONVERGED = (
+    "the diffusion did not converge within max_steps, even with smaller steps, acceleration and the"
+    " double loop. Raise max_steps or tol, or choose other clusters; throw=False returns the last"
+    " iterate, with converged=False"
+)
+
+
+class Fault(enum.IntEnum):
+    NONE = 0
+    UNCONVERGED = 1
+    IMPOSSIBLE = 2
+    INVALID = 3
+
+
+_ERRORS = ((ConvergenceError, UNCONVERGED), (ValueError, IMPOSSIBLE), (ValueError, INVALID))
+
+
+def is_traced(tree: object) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def input_fault(invalid: Bool[Array, ""], impossible: Bool[Array, ""]) -> Int[Array, ""]:
+    return jnp.where(invalid, Fault.INVALID, jnp.where(impossible, Fault.IMPOSSIBLE, Fault.NONE))
+
+
+def raise_fault(value: T, fault: Int[Array, ""]) -> T:
+    """Raise now if `fault` is concrete, or else when `value` is computed."""
+    if is_traced(fault):
+        messages = [message for _, message in _ERRORS]
+        return eqx.branched_error_if(value, fault != Fault.NONE, fault - 1, messages)
+    if code := int(fault):
+        kind, message = _ERRORS[code - 1]
+        raise kind(message)
+    return value

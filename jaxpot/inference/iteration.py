@@ -1,0 +1,132 @@
+"""Sweeps with a test for convergence, which every strategy of `solve` goes through."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxpot.inference import sweep
+from jaxpot.inference.scaling import Scaled
+from jaxpot.inference.sweep import Beliefs
+from jaxpot.regions.blocks import Block
+from jaxpot.regions.operators import Operators, Slots
+
+# A test costs about as much as a sweep, so it is made once in this many.
+STRIDE = 4
+
+
+class Problem(NamedTuple):
+    operators: Operators
+    scaled: Scaled
+    max_steps: Int[Array, ""]
+    # The tolerance may rise from the first to the second, where rounding forbids a smaller one.
+    tolerances: Float[Array, "2"]
+
+
+class Run(NamedTuple):
+    """An iteration, with what its last test saw."""
+
+    flux: Slots
+    log_marginals: Slots
+    residual: Float[Array, ""]
+    converged: Bool[Array, ""]
+    steps: Int[Array, ""]
+    step_size: Float[Array, ""]
+    tol: Float[Array, ""]
+    spent: Bool[Array, ""]
+
+    @property
+    def unfinished(self) -> Bool[Array, ""]:
+        return ~self.converged & ~self.spent
+
+
+def default_tolerance(dtype: DTypeLike) -> float:
+    return 1e-8 if jnp.dtype(dtype) == jnp.float64 else 1e-5
+
+
+def begin(problem: Problem, flux: Slots, step_size: Array, hopeless: Bool[Array, ""]) -> Run:
+    return Run(
+        flux,
+        log_marginals=tuple(map(jnp.zeros_like, flux)),
+        residual=jnp.full_like(step_size, jnp.inf),
+        converged=jnp.array(False),
+        steps=jnp.zeros((), jnp.int32),
+        step_size=step_size,
+        tol=problem.tolerances[0],
+        spent=hopeless,
+    )
+
+
+def stride(problem: Problem, run: Run) -> tuple[Run, Beliefs]:
+    """A few sweeps, the last with the test. A converged run keeps the flux that was tested."""
+    operators, (potential, _, largest_energy, _) = problem.operators, problem.scaled
+
+    def advance(flux: Slots, state: Beliefs, step_size: Array) -> Slots:
+        return sweep.advance(operators, flux, state.log_residual, step_size, largest_energy)
+
+    def bare(_: Array, flux: Slots) -> Slots:
+        return advance(flux, sweep.beliefs(operators, potential, flux), run.step_size)
+
+    # The start itself is tested, since a warm one may need no more.
+    untested = jnp.where(run.steps > 0, jnp.minimum(STRIDE - 1, problem.max_steps - run.steps), 0)
+    flux = lax.fori_loop(jnp.zeros_like(untested), untested, bare, run.flux)
+    state = sweep.beliefs(operators, potential, flux)
+    residual = sweep.residual(operators, state).astype(run.residual.dtype)
+    calm = (jnp.maximum(residual, run.residual) <= run.tol) & (untested == STRIDE - 1)
+    elapsed = STRIDE * run.step_size
+    converged = calm & ~still_rising(run.log_marginals, state.log_marginals, elapsed, run.tol)
+    steps = run.steps + untested
+    spent = (steps >= problem.max_steps) | ~jnp.isfinite(residual)
+    moves = ~converged & ~spent
+    onward = advance(_anchored(operators, flux, state), state, run.step_size)
+    flux = jax.tree.map(lambda new, old: jnp.where(moves, new, old), onward, flux)
+    return (
+        Run(
+            flux,
+            state.log_marginals,
+            residual,
+            converged,
+            steps + moves,
+            run.step_size,
+            run.tol,
+            spent,
+        ),
+        state,
+    )
+
+
+def still_rising(
+    before: Slots, after: Slots, elapsed: Array, tol: Array | float
+) -> Bool[Array, ""]:
+    """Whether a log-belief has grown by more than a small part of its distance from 0.
+
+    Probabilities alone can look settled while an improbable state is on its way up.
+    """
+    allowed = elapsed * jnp.sqrt(tol) / 2
+    excess = (new - old - allowed * (1 - new) for old, new in zip(before, after, strict=True))
+    return sweep.largest(excess) > 0
+
+
+def allow_for_rounding(problem: Problem, run: Run) -> Run:
+    """Raise the tolerance to the rounding error of the numbers that make up the beliefs."""
+    weighted = (
+        jnp.exp(marginal) * jnp.abs(flux)
+        for marginal, flux in zip(run.log_marginals, run.flux, strict=True)
+    )
+    state = sweep.beliefs(problem.operators, problem.scaled.potential, run.flux)
+    size = sweep.largest([*weighted, *map(jnp.abs, state.log_partitions)])
+    return run._replace(tol=jnp.clip(jnp.finfo(run.tol.dtype).eps * size, *problem.tolerances))
+
+
+def _anchored(operators: Operators, flux: Slots, state: Beliefs) -> Slots:
+    """The same flux up to constants, near 0 on the probable states, where digits matter."""
+
+    def anchor(block: Block, part: Array, marginal: Array) -> Array:
+        means = block.slot_sums(jnp.exp(marginal) * part)
+        # Rounded, so that a settled flux is left exactly as it is.
+        return part - block.fill_slots(sweep.keep(jnp.round(means * 64) / 64))
+
+    return operators.each_outer(anchor, flux, state.log_marginals)

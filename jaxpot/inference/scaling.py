@@ -1,0 +1,109 @@
+"""From the user's energies, beta and evidence to the potential βh on the regions."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxpot.inference.inputs import Energies
+from jaxpot.regions.operators import Operators, Tables
+from jaxpot.regions.terms import Terms
+
+
+class Scaled(NamedTuple):
+    """βh, less a constant, with `forbidden` on every entry that no possible state has.
+
+    Attributes:
+        constant: what was taken out of the total, so that each factor's least energy is 0.
+        largest: the largest entry that is not forbidden.
+        impossible: whether the zeros prove that Z = 0.
+    """
+
+    potential: Tables
+    constant: Float[Array, ""]
+    largest: Float[Array, ""]
+    impossible: Bool[Array, ""]
+
+
+def forbidden(dtype: DTypeLike) -> float:
+    """Stands for +inf. Its weight is exactly 0, yet sums and differences of it are finite."""
+    return float(jnp.finfo(dtype).max) * 2.0**-24
+
+
+def is_forbidden(energy: Array) -> Bool[Array, "..."]:
+    return energy > forbidden(energy.dtype) / 2
+
+
+def scale(
+    operators: Operators,
+    terms: Terms,
+    energies: Energies,
+    beta: Float[Array, ""],
+    evidence: Int[Array, " variable"] | None,
+) -> Scaled:
+    dtype = beta.dtype
+    scaled, constant, impossible = [], jnp.zeros((), dtype), jnp.array(False)
+    for table in energies:
+        table, least = _from_least(table, beta)
+        scaled.append(table)
+        constant += beta * jnp.sum(jnp.where(jnp.isfinite(least), least, 0))
+        impossible |= jnp.any(jnp.isinf(least))
+    unary = jnp.zeros(terms.shapes[-1], dtype)
+    if evidence is not None:
+        seen = evidence[:, None]
+        unary = jnp.where((seen < 0) | (seen == jnp.arange(unary.shape[1])), unary, jnp.inf)
+    tables = terms.add_to(operators.zero_tables(dtype), [*scaled, unary])
+    # Beyond the root of the largest float, an energy is as good as infinite.
+    limit = float(jnp.finfo(dtype).max) ** 0.5
+    finite = [jnp.max(jnp.where(table < limit, table, 0)) for table in tables]
+    largest = lax.stop_gradient(jnp.max(jnp.array([0, *finite], dtype)))
+    dead, emptied = _propagate_zeros(operators, tuple(table >= limit for table in tables))
+    potential = tuple(
+        jnp.where(mask, forbidden(dtype), table) for mask, table in zip(dead, tables, strict=True)
+    )
+    return Scaled(potential, constant, largest, impossible | emptied)
+
+
+def _from_least(table: Array, beta: Array) -> tuple[Array, Array]:
+    """β(h - h*) and h*, for each factor's most probable energy h*, which is inf if it has none."""
+    allowed = jnp.isfinite(table)
+    sign = jnp.where(beta < 0, -1, 1)
+    axes = tuple(range(1, table.ndim))
+    least = sign * jnp.min(
+        jnp.where(allowed, sign * table, jnp.inf), axes, keepdims=True, initial=jnp.inf
+    )
+    # A constant factor is in no region, so its derivative has no other way to the result.
+    least = lax.stop_gradient(least) if axes else least
+    return jnp.where(allowed, beta * jnp.where(allowed, table - least, 0), jnp.inf), least
+
+
+def _propagate_zeros(operators: Operators, dead: Tables) -> tuple[Tables, Bool[Array, ""]]:
+    """Arc consistency: mark each entry that some larger or smaller region rules out."""
+
+    def narrow(carry: tuple[Tables, Array, Array]) -> tuple[Tables, Array, Array]:
+        dead = carry[0]
+        marks = operators.zeta(tuple(mask.astype(jnp.float32) for mask in dead))
+        alive = tuple((mark == 0).astype(jnp.float32) for mark in marks)
+        unsupported = operators.each_outer(
+            lambda block, table: block.pad(1 - block.marginals(table, "max")[0]),
+            alive[operators.first_outer :],
+        )
+        narrowed = tuple(mark > 0 for mark in operators.add_inflow(marks, unsupported))
+        emptied = _any(
+            [
+                block.total(table, "max") == 0
+                for block, table in zip(operators.blocks, alive, strict=True)
+            ]
+        )
+        return narrowed, _any(list(map(jnp.not_equal, narrowed, dead))) & ~emptied, emptied
+
+    dead, _, emptied = lax.while_loop(
+        lambda carry: carry[1], narrow, (dead, _any(dead), jnp.array(False))
+    )
+    return dead, emptied
+
+
+def _any(masks: Tables | list[Array]) -> Bool[Array, ""]:
+    return jnp.any(jnp.array([False, *map(jnp.any, masks)]))

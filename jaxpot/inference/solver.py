@@ -1,0 +1,133 @@
+"""`solve`: diffuse until the beliefs agree."""
+
+import functools
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, ArrayLike
+
+from jaxpot.inference import iteration, response, strategy
+from jaxpot.inference.faults import Fault, input_fault, is_traced, raise_fault
+from jaxpot.inference.inputs import Energies, Evidence, check_setting, checked_inputs, invalid
+from jaxpot.inference.readout import thermodynamics
+from jaxpot.inference.scaling import scale
+from jaxpot.inference.solution import Solution
+from jaxpot.inference.start import WarmStart, first_flux, warm_start
+from jaxpot.regions.graph import RegionGraph
+from jaxpot.regions.operators import Operators
+from jaxpot.regions.terms import Terms
+
+
+def solve(
+    graph: RegionGraph,
+    energies: Sequence[ArrayLike],
+    beta: ArrayLike = 1.0,
+    evidence: Evidence = None,
+    init: Solution | None = None,
+    tol: ArrayLike | None = None,
+    max_steps: ArrayLike = 2000,
+    throw: bool = True,
+    *,
+    step_size: ArrayLike = 0.5,
+    perturb: ArrayLike = 0.01,
+) -> Solution:
+    r"""Find an equilibrium of the Bethe-Kikuchi free energy by generalised belief propagation.
+
+    The potential $v = \beta h + \delta \varphi$ diffuses under the Bethe-Kikuchi flux until the
+    beliefs of overlapping regions agree. If it oscillates or stalls, the step is halved, and then
+    Anderson acceleration and the double loop are tried.
+
+    Every field of the result is differentiable in `energies` and `beta`, without going back through
+    the sweeps. The gradient of `log_partition` is $-\beta$ times `factor_marginals`.
+
+    Args:
+        graph: the regions.
+        energies: for each group of scopes, tables (factors, *states). `inf` forbids an entry.
+        beta: the inverse temperature; a state has the weight $e^{-\beta \sum h}$.
+        evidence: a mapping from variable to state, or an int array with -1 for unobserved.
+        init: an earlier solution on the same graph, to start from.
+        tol: the largest residual to accept. By default 1e-5 in float32 and 1e-8 in float64, or
+            the rounding error of very large energies, up to 100 times that.
+        max_steps: the most sweeps to make, over all the strategies.
+        throw: whether a failure raises. Otherwise it gives `converged=False`, and derivatives that
+            are NaN unless the result is masked out.
+        step_size: the first step; 0.5 is belief propagation with a damping of one half.
+        perturb: the size of the fixed pseudo-random flux that moves the start off a symmetric
+            saddle. 0 turns it off.
+
+    >>> scopes, states, energies = jp.ising(jp.lattice((3, 3)), 0.4, 0.1)
+    >>> graph = jp.RegionGraph(scopes, states, clusters=jp.plaquettes((3, 3)))
+    >>> print(f"{jp.solve(graph, energies).log_partition:.4f}")
+    7.4193
+    """
+    energies, beta, evidence = checked_inputs(graph.structure, energies, beta, evidence)
+    check_setting("max_steps", max_steps, whole=True)
+    check_setting("step_size", step_size, positive=True)
+    check_setting("perturb", perturb)
+    if tol is None:
+        least = iteration.default_tolerance(beta.dtype)
+        tolerances = least, 100 * least
+    else:
+        check_setting("tol", tol)
+        tolerances = tol, tol
+    warm = warm_start(graph.operators, init)
+    states = None if evidence is None else graph.structure.states
+    settings = tolerances, max_steps, step_size, perturb
+    numbers = graph.operators, graph.terms, states, energies, beta, evidence, warm, settings
+    if is_traced(numbers):
+        return _solve(*numbers, recovers=True, throw=throw)[0]
+    # Outside `jit`, the recovery is compiled only once it turns out to be needed.
+    solution, fault = _solve(*numbers, recovers=False, throw=False)
+    if int(fault) == Fault.UNCONVERGED:
+        solution, fault = _solve(*numbers, recovers=True, throw=False)
+    return raise_fault(solution, fault) if throw else solution
+
+
+@functools.partial(jax.jit, static_argnames=("recovers", "throw"))
+def _solve(
+    operators: Operators,
+    terms: Terms,
+    states: Array | None,
+    energies: Energies,
+    beta: Array,
+    evidence: Array | None,
+    warm: WarmStart | None,
+    settings: tuple,
+    recovers: bool,
+    throw: bool,
+) -> tuple[Solution, Array]:
+    # Keeps XLA from folding the index tables of a graph that the caller's `jit` closed over.
+    operators, terms = lax.optimization_barrier((operators, terms))
+    tolerances, max_steps, step_size, perturb = lax.stop_gradient(settings)
+    dtype = beta.dtype
+    scaled = scale(operators, terms, energies, beta, evidence)
+    fault = input_fault(invalid(states, energies, beta, evidence), scaled.impossible)
+    problem = iteration.Problem(
+        operators, lax.stop_gradient(scaled), jnp.int32(max_steps), jnp.array(tolerances, dtype)
+    )
+    start = first_flux(operators, problem.scaled.potential, warm, jnp.asarray(perturb, dtype))
+    run = iteration.begin(problem, start, jnp.asarray(step_size, dtype), fault != Fault.NONE)
+    run = strategy.diffuse_while_it_helps(problem, run)
+    if recovers:
+        run = strategy.recover(problem, run, start)
+    fault = jnp.where((fault == Fault.NONE) & ~run.converged, Fault.UNCONVERGED, fault)
+    # Every value and every derivative reads `fault`, so none can be had without this check.
+    fault = raise_fault(fault, fault) if throw else fault
+    converged = fault == Fault.NONE
+    at = response.Equilibrium(
+        operators, run.flux, converged, run.residual, run.tol, run.step_size, problem.max_steps
+    )
+    log_partition, beliefs = response.implicit(scaled.potential, at, throw)
+    log_partition = response.differentiable_if(log_partition - scaled.constant, converged)
+    solution = Solution(
+        **thermodynamics(operators, terms, energies, beta, log_partition, beliefs, fault),
+        converged=converged,
+        steps=run.steps,
+        residual=run.residual,
+        exact=False,
+        flux=run.flux,
+        potential=problem.scaled.potential,
+    )
+    return solution, fault

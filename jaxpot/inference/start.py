@@ -1,0 +1,60 @@
+"""The flux that a diffusion starts from."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from jaxpot.inference import sweep
+from jaxpot.inference.scaling import is_forbidden
+from jaxpot.inference.solution import Solution
+from jaxpot.regions.blocks import Block
+from jaxpot.regions.operators import Operators, Slots, Tables
+
+WarmStart = tuple[Slots, Tables]
+
+
+def warm_start(operators: Operators, init: Solution | None) -> WarmStart | None:
+    """What an earlier solution hands on, once it is known to fit these regions."""
+    if init is None:
+        return None
+    if not isinstance(init, Solution) or init.flux is None or init.potential is None:
+        raise ValueError("init must be a solution from jp.solve or jp.diffuse")
+    wanted = [block.source.shape for block in operators.outer] + [
+        block.shape for block in operators.blocks
+    ]
+    if [part.shape for part in (*init.flux, *init.potential)] != wanted:
+        raise ValueError(
+            "init is a solution on another region graph, or a batch of solutions (use jax.vmap)"
+        )
+    return init.flux, init.potential
+
+
+def first_flux(
+    operators: Operators, potential: Tables, warm: WarmStart | None, perturb: Float[Array, ""]
+) -> Slots:
+    """Zero, or an earlier flux, plus a fixed perturbation that breaks the model's symmetries."""
+    flux = operators.zero_slots(perturb.dtype)
+    if warm is not None:
+        flux, before = jax.tree.map(
+            lambda part: lax.stop_gradient(part).astype(perturb.dtype), warm
+        )
+        flux = tuple(jnp.where(jnp.isfinite(part), part, 0) for part in flux)
+        # The old equilibrium may have become a saddle. A push in proportion to the change leaves
+        # it, and dies away together with the change if it has not.
+        changes = (
+            jnp.where(is_forbidden(new) & is_forbidden(old), 0, jnp.abs(new - old))
+            for new, old in zip(lax.stop_gradient(potential), before, strict=True)
+        )
+        perturb = jnp.minimum(perturb, sweep.largest(changes) / 10)
+    return operators.each_outer(lambda block, part: part + perturb * _noise(block, part), flux)
+
+
+def _noise(block: Block, like: Array) -> Array:
+    """Pseudo-random, with a lean towards the first state, so that large models order as one."""
+    mixed = lax.iota(jnp.uint32, like.size).reshape(like.shape) + 1
+    for factor in (0x9E3779B1, 0x85EBCA6B):
+        mixed *= jnp.uint32(factor)
+        mixed ^= mixed >> 15
+    uniform = (mixed >> 8).astype(jnp.int32).astype(like.dtype) * 2.0**-24
+    return block.pad(uniform - 0.5 - block.first_entries().astype(like.dtype) / 2)

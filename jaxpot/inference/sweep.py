@@ -1,0 +1,137 @@
+"""One sweep of the diffusion, for Bethe and Kikuchi regions alike."""
+
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jaxpot.inference.scaling import is_forbidden
+from jaxpot.regions.blocks import Block
+from jaxpot.regions.operators import Operators, Slots, Tables
+from jaxpot.regions.reductions import Reduction, keep
+
+
+class Beliefs(NamedTuple):
+    r"""The beliefs $p = \rho(\zeta(\beta h + \delta \varphi))$, in logarithms.
+
+    Under `jit`, a field that is not read costs nothing.
+
+    Attributes:
+        log_tables: ln p on every region.
+        log_below: ln p_b, for each pair a ⊃ b.
+        log_marginals: ln m_ab, the marginal of p_a on b.
+        log_partitions: for each block, its regions' terms of ln Z.
+    """
+
+    log_tables: Tables
+    log_below: Slots
+    log_marginals: Slots
+    log_partitions: tuple[Array, ...]
+
+    @property
+    def log_residual(self) -> Slots:
+        """D = ln p_b - ln m_ab, and 0 on forbidden entries."""
+        return tuple(
+            jnp.where(is_forbidden(-marginal), 0, below - marginal)
+            for below, marginal in zip(self.log_below, self.log_marginals, strict=True)
+        )
+
+
+Flux = Callable[[Operators, Slots], Slots]
+
+
+def beliefs(
+    operators: Operators, potential: Tables, flux: Slots, how: Reduction = "logsumexp"
+) -> Beliefs:
+    """With `how="max"`, these are the max-marginals of max-product."""
+    first_outer = operators.first_outer
+    gathered = operators.add_inflow(potential, flux)
+    totals, log_tables = [], []
+    for block, energy in zip(operators.blocks[:first_outer], gathered, strict=False):
+        totals.append(block.total(-energy, how))
+        log_tables.append(-energy - block.on_tables(totals[-1]))
+    if operators.two_level:
+        # Here v_b is -ln p_b up to a constant, so one gather serves for both.
+        below = tuple(-part for part in operators.below(log_tables))
+    else:
+        below = operators.below(operators.add_spread(gathered, tuple(-part for part in flux)))
+    energies = operators.add_spread(gathered, tuple(map(jnp.subtract, below, flux)))
+    log_marginals = []
+    for block, energy in zip(operators.outer, energies[first_outer:], strict=True):
+        marginals, total = block.marginals(-energy, how)
+        totals.append(total)
+        log_tables.append(-energy - block.on_tables(total))
+        log_marginals.append(block.pad(marginals - block.on_slots(total)))
+    if operators.two_level:
+        # Those constants have already taken ln Z_b off every region above b.
+        log_below = tuple(-part for part in below)
+    else:
+        log_below = operators.below(log_tables)
+        totals = [
+            block.counting.astype(total.dtype) * total
+            for block, total in zip(operators.blocks, totals, strict=True)
+        ]
+    return Beliefs(tuple(log_tables), log_below, tuple(log_marginals), tuple(totals))
+
+
+def bethe_kikuchi_flux(operators: Operators, log_residual: Slots) -> Slots:
+    r"""$\Phi_{ab} = c_a \sum_{e \subseteq b} \mu(b, e) D_{ae}$."""
+
+    def flux(block: Block, residual: Array) -> Array:
+        return block.on_slots(block.counting).astype(residual.dtype) * block.mobius(residual)
+
+    if operators.two_level:
+        return log_residual
+    return operators.each_outer(flux, keep(log_residual))
+
+
+def advance(
+    operators: Operators,
+    flux: Slots,
+    log_residual: Slots,
+    step_size: Float[Array, ""] | float,
+    largest_energy: Float[Array, ""] | float,
+    rule: Flux = bethe_kikuchi_flux,
+) -> Slots:
+    """φ + step Φ."""
+    # Where beliefs tend to 0, D can grow exponentially until it overflows. The clip follows the
+    # energies, since a tight one would make strong couplings slow and unstable.
+    limit = 100 + largest_energy
+    change = rule(operators, tuple(jnp.clip(part, -limit, limit) for part in log_residual))
+    return tuple(old + step_size * part for old, part in zip(flux, change, strict=True))
+
+
+def largest(arrays: Iterable[Array]) -> Float[Array, ""]:
+    """The largest entry, at least 0. Any NaN gives NaN or inf, either of which fails `<= tol`."""
+    tops = [jnp.max(jnp.where(jnp.isnan(array), jnp.inf, array), initial=0) for array in arrays]
+    return jnp.max(jnp.stack(tops)) if tops else jnp.zeros((), jnp.float32)
+
+
+def total(arrays: Iterable[Array]) -> Float[Array, ""]:
+    return sum(map(jnp.sum, arrays), jnp.zeros((), jnp.float32))
+
+
+def residual(operators: Operators, state: Beliefs) -> Float[Array, ""]:
+    """The largest total variation between a belief and the marginal of a region above it."""
+
+    def distances(block: Block, below: Array, marginal: Array) -> Array:
+        return block.slot_sums(jnp.abs(jnp.exp(below) - jnp.exp(marginal)))
+
+    return largest(operators.each_outer(distances, state.log_below, state.log_marginals)) / 2
+
+
+def readout(state: Beliefs) -> tuple[Float[Array, ""], Tables]:
+    r"""$\ln Z = -\check F(V) = \sum_a c_a \ln \sum e^{-V_a}$, and the beliefs."""
+    return total(state.log_partitions), tuple(map(jnp.exp, state.log_tables))
+
+
+def entropy(operators: Operators, beliefs: Tables) -> Float[Array, ""]:
+    r"""$\check S(p) = -\sum_a c_a \sum p_a \ln p_a$."""
+
+    def terms(block: Block, p: Array) -> Array:
+        # The second derivative of a rarer state's term would overflow.
+        safe = jnp.where(p > float(jnp.finfo(p.dtype).tiny) ** 0.4, p, 1)
+        return block.counting.astype(p.dtype) * block.total(p * jnp.log(safe), "sum")
+
+    return -total(map(terms, operators.blocks, beliefs))

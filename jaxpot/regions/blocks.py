@@ -1,0 +1,244 @@
+"""Operations inside regions, on many regions at once.
+
+A block holds a table on each of its regions a, and a *slot* for each pair a ⊃ b, which holds a
+table on b. Code that uses blocks does not know which of the two kinds it has.
+"""
+
+import abc
+import functools
+import math
+from typing import final
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+from jaxtyping import Array, Bool, Int
+
+from jaxpot.regions.reductions import Reduction, Segments, add_at, keep, reduce_axis, take
+
+
+class Block(eqx.Module):
+    """Regions that are worked on together.
+
+    Attributes:
+        counting: the counting number of each region.
+        source: for each slot entry, its place in the joined tables of the inner regions.
+    """
+
+    counting: eqx.AbstractVar[Int[Array, " region"]]
+    source: eqx.AbstractVar[Int[Array, "*slots"]]
+
+    @property
+    @abc.abstractmethod
+    def shape(self) -> tuple[int, ...]:
+        """The shape of the array that holds the tables."""
+
+    @abc.abstractmethod
+    def total(self, tables: Array, how: Reduction) -> Array:
+        """Reduce each table to one number."""
+
+    @abc.abstractmethod
+    def on_tables(self, per_region: Array) -> Array:
+        """One number per region, in a form that broadcasts against the tables."""
+
+    @abc.abstractmethod
+    def on_slots(self, per_region: Array) -> Array:
+        """One number per region, in a form that broadcasts against the slots."""
+
+    @abc.abstractmethod
+    def spread(self, slots: Array) -> Array:
+        """The sum of each region's slots, in a form that broadcasts against the tables."""
+
+    @abc.abstractmethod
+    def marginals(self, tables: Array, how: Reduction) -> tuple[Array, Array]:
+        """Each table reduced onto each of its slots, and reduced to one number."""
+
+    @abc.abstractmethod
+    def slot_sums(self, slots: Array) -> Array:
+        """The sum of each slot's entries."""
+
+    @abc.abstractmethod
+    def fill_slots(self, per_slot: Array) -> Array:
+        """One number per slot, as `slot_sums` lays them out, repeated over its entries."""
+
+    @abc.abstractmethod
+    def mobius(self, slots: Array) -> Array:
+        r"""$\sum_{e \subseteq b} \mu(b, e) u_{ae}$ for each slot (a, b)."""
+
+    @abc.abstractmethod
+    def pad(self, slots: Array, value: float = 0.0) -> Array:
+        """Put `value` in the entries that belong to no pair."""
+
+    @abc.abstractmethod
+    def first_entries(self) -> Bool[Array, "*slots"]:
+        """Marks the first entry of each slot."""
+
+    def slot_mobius(self, dtype: DTypeLike) -> Array:
+        r"""$\mu(a, e) = -\sum_{e \subseteq b \subset a} \mu(b, e)$, on every entry of each slot."""
+        first = self.pad(self.first_entries().astype(dtype))
+        (sums,) = jax.linear_transpose(self.mobius, first)(first)
+        return self.pad(-self.fill_slots(self.slot_sums(sums)))
+
+
+@final
+class DenseBlock(Block):
+    """Regions of one shape, as tables (*states, region) and slots (entry, region).
+
+    A slot is known by the axes that it keeps, as a bit mask. `present` marks the entries of those
+    that a region has, unless every region has them all.
+    """
+
+    counting: Int[Array, " region"]
+    source: Int[Array, "entry region"]
+    present: Bool[Array, "entry region"] | None
+    states: tuple[int, ...] = eqx.field(static=True)
+    slots: tuple[int, ...] = eqx.field(static=True)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (*self.states, len(self.counting))
+
+    def total(self, tables: Array, how: Reduction) -> Array:
+        return keep(reduce_axis(tables.reshape(-1, self.shape[-1]), 0, how)[0])
+
+    def on_tables(self, per_region: Array) -> Array:
+        return per_region
+
+    def on_slots(self, per_region: Array) -> Array:
+        return per_region
+
+    def spread(self, slots: Array) -> Array:
+        return functools.reduce(jnp.add, self._split(slots))
+
+    def marginals(self, tables: Array, how: Reduction) -> tuple[Array, Array]:
+        reduced = {2 ** len(self.states) - 1: tables}
+        for parent, axis in reduction_plan(self.states, self.slots):
+            reduced[parent & ~(1 << axis)] = keep(reduce_axis(reduced[parent], axis, how))
+        smallest = min(reduced.values(), key=jnp.size)
+        return self._join([reduced[slot] for slot in self.slots]), self.total(smallest, how)
+
+    def slot_sums(self, slots: Array) -> Array:
+        return jnp.stack([self.total(slot, "sum") for slot in self._split(slots)])
+
+    def fill_slots(self, per_slot: Array) -> Array:
+        shapes = map(self._slot_shape, self.slots)
+        return self._join(list(map(jnp.broadcast_to, per_slot, shapes)))
+
+    def mobius(self, slots: Array) -> Array:
+        if not any(_inside(low, high) for low in self.slots for high in self.slots):
+            return slots
+        present = self._split(self.present) if self.present is not None else None
+        parts = {}
+        # A mask is greater than those inside it, so these come first.
+        for number, (slot, table) in enumerate(zip(self.slots, self._split(slots), strict=True)):
+            table -= sum(part for low, part in parts.items() if _inside(low, slot))
+            parts[slot] = jnp.where(present[number], table, 0) if present else table
+        return self._join(list(parts.values()))
+
+    def pad(self, slots: Array, value: float = 0.0) -> Array:
+        return slots if self.present is None else jnp.where(self.present, slots, value)
+
+    def first_entries(self) -> Bool[Array, "entry region"]:
+        first = [np.arange(math.prod(kept_shape(self.states, slot))) == 0 for slot in self.slots]
+        return jnp.broadcast_to(np.concatenate(first)[:, None], self.source.shape)
+
+    def _slot_shape(self, slot: int) -> tuple[int, ...]:
+        return (*kept_shape(self.states, slot), self.shape[-1])
+
+    def _split(self, slots: Array) -> list[Array]:
+        shapes = list(map(self._slot_shape, self.slots))
+        ends = np.cumsum([math.prod(shape[:-1]) for shape in shapes])
+        return list(map(jnp.reshape, jnp.split(slots, ends[:-1]), shapes))
+
+    def _join(self, tables: list[Array]) -> Array:
+        return jnp.concatenate([table.reshape(-1, self.shape[-1]) for table in tables])
+
+
+@final
+class FlatBlock(Block):
+    """Regions of any shapes, with their tables end to end, and likewise their slots.
+
+    The code that it compiles to does not grow with the number of shapes. A *link* joins a table
+    entry to the entry of a slot that it restricts to.
+    """
+
+    counting: Int[Array, " region"]
+    source: Int[Array, " slot_entry"]
+    region_of_entry: Segments
+    region_of_slot_entry: Int[Array, " slot_entry"]
+    slot_of_slot_entry: Segments
+    entry_of_link: Int[Array, " link"]
+    slot_entry_of_link: Segments
+    # The off-diagonal terms of `mobius`: the entry written, the entry read, and the coefficient.
+    mobius_terms: tuple[Int[Array, " term"], Int[Array, " term"], Int[Array, " term"]]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.region_of_entry.segment.shape
+
+    def total(self, tables: Array, how: Reduction) -> Array:
+        return self.region_of_entry.reduce(tables, how)
+
+    def on_tables(self, per_region: Array) -> Array:
+        return self.region_of_entry.spread(per_region)
+
+    def on_slots(self, per_region: Array) -> Array:
+        return take(per_region, self.region_of_slot_entry)
+
+    def spread(self, slots: Array) -> Array:
+        zeros = jnp.zeros(self.shape, slots.dtype)
+        return add_at(zeros, self.entry_of_link, self.slot_entry_of_link.spread(keep(slots)))
+
+    def marginals(self, tables: Array, how: Reduction) -> tuple[Array, Array]:
+        tables = keep(tables)
+        slots = self.slot_entry_of_link.reduce(take(tables, self.entry_of_link), how)
+        return slots, self.total(tables, how)
+
+    def slot_sums(self, slots: Array) -> Array:
+        return self.slot_of_slot_entry.reduce(slots, "sum")
+
+    def fill_slots(self, per_slot: Array) -> Array:
+        return self.slot_of_slot_entry.spread(per_slot)
+
+    def mobius(self, slots: Array) -> Array:
+        written, read, coefficients = self.mobius_terms
+        if not len(written):
+            return slots
+        slots = keep(slots)
+        return add_at(slots, written, coefficients.astype(slots.dtype) * take(slots, read))
+
+    def pad(self, slots: Array, value: float = 0.0) -> Array:
+        return slots
+
+    def first_entries(self) -> Bool[Array, " slot_entry"]:
+        return jnp.diff(self.slot_of_slot_entry.segment, prepend=-1) > 0
+
+
+def kept_shape(states: tuple[int, ...], axes: int) -> tuple[int, ...]:
+    """`states`, with 1 on each axis that is not in the bit mask."""
+    return tuple(size if axes >> axis & 1 else 1 for axis, size in enumerate(states))
+
+
+def reduction_plan(states: tuple[int, ...], slots: tuple[int, ...]) -> list[tuple[int, int]]:
+    """Steps (table, axis) that reach every slot, one axis at a time, sharing the work on the way."""
+
+    def below(table: int, wanted: set[int]) -> list[tuple[int, int]]:
+        steps, wanted = [], wanted - {table}
+        while wanted:
+            served = {
+                axis: {slot for slot in wanted if not slot >> axis & 1}
+                for axis in range(len(states))
+                if table >> axis & 1
+            }
+            axis = max(served, key=lambda axis: len(served[axis]))
+            steps += [(table, axis), *below(table & ~(1 << axis), served[axis])]
+            wanted -= served[axis]
+        return steps
+
+    return below(2 ** len(states) - 1, set(slots))
+
+
+def _inside(low: int, high: int) -> bool:
+    return low != high and low & high == low

@@ -1,0 +1,79 @@
+"""The region graph of a model."""
+
+from collections.abc import Sequence
+from typing import Literal, final
+
+import equinox as eqx
+import jax
+import numpy as np
+from jaxtyping import ArrayLike, Int
+
+from jaxpot.regions.clusters import ClusterRule, Clusters
+from jaxpot.regions.layout import Layout
+from jaxpot.regions.operators import Operators
+from jaxpot.regions.poset import Poset
+from jaxpot.regions.structure import Structure
+from jaxpot.regions.terms import Terms
+
+
+@final
+class RegionGraph(eqx.Module):
+    r"""The regions on which a model is approximated. Build it once, and use it with any energies.
+
+    The counting numbers $c_b = 1 - \sum_{a \supset b} c_a$ count every variable and factor once.
+
+    Args:
+        scopes: a list of int arrays (factors, arity). The factors of one array share a table shape.
+        states: the number of states of every variable, or of each.
+        clusters: `"bethe"` for the factor graph, which gives belief propagation. Otherwise lists
+            of variables, `jp.plaquettes(...)`, `jp.loops(k)` or `jp.budget(entries)`: the regions
+            are those, the factors that are inside nothing larger, and all their intersections.
+
+    >>> graph = jp.RegionGraph([jp.lattice((2, 3))], 2, clusters=jp.plaquettes((2, 3)))
+    >>> dict(zip(graph.regions, graph.counting_numbers.tolist()))
+    {(0, 1, 3, 4): 1, (1, 2, 4, 5): 1, (1, 4): -1}
+    """
+
+    operators: Operators
+    terms: Terms
+    layout: Layout = eqx.field(static=True)
+
+    def __init__(
+        self,
+        scopes: Sequence[ArrayLike | Sequence[Sequence[int]]],
+        states: ArrayLike | Sequence[int],
+        clusters: Literal["bethe"] | Clusters | ClusterRule = "bethe",
+    ) -> None:
+        self.layout = Layout(Poset(Structure(scopes, states), clusters))
+        with jax.ensure_compile_time_eval():
+            self.operators, self.terms = self.layout.operators(), Terms(self.layout)
+
+    @property
+    def poset(self) -> Poset:
+        """The regions and their order."""
+        return self.layout.poset
+
+    @property
+    def structure(self) -> Structure:
+        """The model's scopes and state counts."""
+        return self.poset.structure
+
+    @property
+    def regions(self) -> list[tuple[int, ...]]:
+        """The variables of each region, in increasing order."""
+        rows = self.poset.regions
+        members, ends = self.poset.variable_of_rank[rows.indices].tolist(), rows.indptr.tolist()
+        return [
+            tuple(sorted(members[start:end])) for start, end in zip(ends, ends[1:], strict=False)
+        ]
+
+    @property
+    def counting_numbers(self) -> Int[np.ndarray, " region"]:
+        """The counting number of each of `regions`."""
+        return self.poset.counting.copy()
+
+    def __repr__(self) -> str:
+        return (
+            f"RegionGraph({self.structure.variables} variables, {len(self.poset)} regions,"
+            f" {self.poset.entries.sum()} table entries)"
+        )

@@ -1,0 +1,90 @@
+"""The operators δ, d and ζ, which move tables between regions."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import final
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+from jaxtyping import Array
+
+from jaxpot.regions.blocks import Block
+from jaxpot.regions.reductions import PaddedSum, ScatteredSum, keep, take
+
+# One array per block: a table on each region, or a table on b for each pair a ⊃ b.
+Tables = tuple[Array, ...]
+Slots = tuple[Array, ...]
+
+
+@final
+class Operators(eqx.Module):
+    """A region graph as blocks, and the maps between them.
+
+    The *inner* blocks come first, and hold every region that lies inside another. The *outer*
+    blocks come last, and hold every region that has another inside it; only they have slots. A
+    block can be both.
+    """
+
+    blocks: tuple[Block, ...]
+    gather_inflow: PaddedSum | ScatteredSum
+    inner_count: int = eqx.field(static=True)
+    first_outer: int = eqx.field(static=True)
+
+    @property
+    def inner(self) -> tuple[Block, ...]:
+        return self.blocks[: self.inner_count]
+
+    @property
+    def outer(self) -> tuple[Block, ...]:
+        return self.blocks[self.first_outer :]
+
+    @property
+    def two_level(self) -> bool:
+        """Whether no region lies between two others, as in a factor graph."""
+        return self.inner_count == self.first_outer
+
+    def zero_tables(self, dtype: DTypeLike) -> Tables:
+        return tuple(jnp.zeros(block.shape, dtype) for block in self.blocks)
+
+    def zero_slots(self, dtype: DTypeLike) -> Slots:
+        return tuple(jnp.zeros(block.source.shape, dtype) for block in self.outer)
+
+    def each_outer(self, function: Callable[..., Array], *slots: Sequence[Array]) -> Slots:
+        """`function(block, *arrays)` on every outer block."""
+        return tuple(function(*items) for items in zip(self.outer, *slots, strict=True))
+
+    def below(self, tables: Sequence[Array]) -> Slots:
+        """The table of b, in the slot of each pair a ⊃ b. Only the inner blocks are read."""
+        joined = keep(join(tables[: self.inner_count]))
+        return self.each_outer(lambda block: keep(block.pad(take(joined, block.source))))
+
+    def add_inflow(self, tables: Tables, slots: Slots) -> Tables:
+        r"""$u_b + \sum_{a \supset b} \varphi_{ab}$."""
+        if not slots:
+            return tables
+        inner = tables[: self.inner_count]
+        sums = keep(join(inner) + self.gather_inflow(keep(join(slots))))
+        parts = jnp.split(sums, np.cumsum([math.prod(block.shape) for block in self.inner])[:-1])
+        shapes = (block.shape for block in self.inner)
+        return (*map(jnp.reshape, parts, shapes), *tables[self.inner_count :])
+
+    def add_spread(self, tables: Tables, slots: Slots) -> Tables:
+        r"""$u_a + \sum_{b \subset a} \varphi_{ab}$."""
+        sums = self.each_outer(
+            lambda block, table, slot: table + block.spread(slot), tables[self.first_outer :], slots
+        )
+        return (*tables[: self.first_outer], *sums)
+
+    def add_boundary(self, tables: Tables, flux: Slots) -> Tables:
+        r"""$h + \delta \varphi$."""
+        return self.add_spread(self.add_inflow(tables, flux), tuple(-part for part in flux))
+
+    def zeta(self, tables: Tables) -> Tables:
+        r"""$(\zeta h)_a = \sum_{b \subseteq a} h_b$."""
+        return self.add_spread(tables, self.below(tables))
+
+
+def join(arrays: Sequence[Array]) -> Array:
+    return jnp.concatenate([array.ravel() for array in arrays])

@@ -1,0 +1,162 @@
+"""The regions of a model, their order by inclusion, and their counting numbers."""
+
+import functools
+import hashlib
+import itertools
+from typing import Literal
+
+import numpy as np
+import scipy.sparse
+from jaxtyping import Int
+
+from jaxpot.regions import sets
+from jaxpot.regions.clusters import ClusterRule, Clusters
+from jaxpot.regions.sets import Family
+from jaxpot.regions.structure import Structure, check_range, variable_rows
+
+MAX_ENTRIES = 2**31 - 1
+MAX_ARITY = 48
+
+
+class Poset:
+    """Regions and every pair a ⊃ b of them, on the host, and compared by content.
+
+    Variables are ranked by their number of states, and a table's axes follow that rank, so that
+    tables of 2 x 3 and of 3 x 2 states have one shape.
+
+    Attributes:
+        regions: the regions, as sets of ranks.
+        pairs: every pair a ⊃ b.
+        counting: the counting number of each region.
+        entries: the size of each region's table.
+        closed: whether the regions were closed under intersection.
+    """
+
+    def __init__(
+        self, structure: Structure, clusters: Literal["bethe"] | Clusters | ClusterRule
+    ) -> None:
+        self.structure = structure
+        self.variable_of_rank = np.argsort(structure.states, kind="stable")
+        self.rank = np.argsort(self.variable_of_rank)
+        self.states = structure.states[self.variable_of_rank]
+        self.closed = not isinstance(clusters, str)
+        if not isinstance(clusters, str):
+            chosen = clusters(structure) if callable(clusters) else clusters
+            self.regions, self.pairs = self._close(_cluster_groups(chosen, structure.variables))
+        elif clusters == "bethe":
+            self.regions, self.pairs = self._factor_graph()
+        else:
+            raise ValueError(
+                "clusters must be 'bethe', lists of variables, jp.loops(k) or jp.budget(entries),"
+                f" not {clusters!r}"
+            )
+        self.entries = self._table_sizes(self.regions)
+        self.counting = self._counting_numbers()
+        digest = hashlib.sha256(self.regions.indices.data)
+        digest.update(self.regions.indptr.data)
+        self._identity = (structure, self.closed, digest.digest())
+
+    def __len__(self) -> int:
+        return self.regions.shape[0]
+
+    def family(self, groups: list[np.ndarray]) -> Family:
+        """Rows of variables as sets of ranks."""
+        return sets.family([self.rank[group] for group in groups], len(self.rank))
+
+    def matrix(self, values: np.ndarray) -> Family:
+        """One value per pair a ⊃ b, at row a and column b."""
+        places = (self.pairs.outer, self.pairs.inner)
+        return scipy.sparse.csr_array((values, places), shape=(len(self), len(self)))
+
+    @functools.cached_property
+    def mobius(self) -> Int[np.ndarray, " pair"]:
+        """μ(a, b) for each pair: the chains from a down to b, each signed by its length."""
+        links = -self.matrix(np.ones(len(self.pairs.outer), np.int64))
+        total = chains = links
+        while chains.nnz:
+            chains = chains @ links
+            total = total + chains
+        return sets.lookup(total, self.pairs.outer, self.pairs.inner)
+
+    @functools.cached_property
+    def shapes(self) -> tuple[list[tuple[int, ...]], Int[np.ndarray, " region"]]:
+        """The distinct shapes of the tables, and which one each region has."""
+        shapes, number = [], np.zeros(len(self), int)
+        arities = sets.sizes(self.regions)
+        for arity in np.flatnonzero(np.bincount(arities)):
+            members = np.flatnonzero(arities == arity)
+            rows = self.states[self.regions[members].indices].reshape(-1, arity)
+            # Sorting whole rows is slow, and on a lattice they are all the same.
+            kinds, kind = np.unique(
+                rows[:1] if (rows == rows[0]).all() else rows, axis=0, return_inverse=True
+            )
+            number[members] = len(shapes) + kind.ravel()
+            shapes += map(tuple, kinds.tolist())
+        return shapes, number
+
+    def _factor_graph(self) -> tuple[Family, sets.Inclusions]:
+        wide = [group for group in self.structure.scopes if group.shape[1] > 1]
+        singles = np.arange(len(self.rank))[:, None]
+        factors = sets.distinct(self.family(wide))
+        regions = sets.stack(factors, self.family([singles]))
+        self._table_sizes(regions)
+        factor, axis = sets.ragged(sets.sizes(factors))
+        single = factors.shape[0] + self.variable_of_rank[factors.indices]
+        return regions, sets.Inclusions(factor, single, 1 << axis)
+
+    def _close(self, groups: list[np.ndarray]) -> tuple[Family, sets.Inclusions]:
+        clusters = sets.distinct(self.family(groups))
+        singles = np.arange(len(self.rank))[:, None]
+        candidates = sets.distinct(self.family([*groups, *self.structure.scopes, singles]))
+        self._table_sizes(candidates, total=False)
+        # A factor inside a larger set would be a region with counting number 0, and change nothing.
+        keep = np.ones(candidates.shape[0], bool)
+        keep[sets.inclusions(candidates, candidates, strict=True).inner] = False
+        keep[: clusters.shape[0]] = True
+        regions = sets.intersections(candidates[np.flatnonzero(keep)])
+        return regions, sets.inclusions(regions, regions, strict=True)
+
+    def _table_sizes(self, regions: Family, total: bool = True) -> Int[np.ndarray, " region"]:
+        arity = sets.sizes(regions).max(initial=0)
+        bits = regions @ np.log2(self.states)
+        if arity > MAX_ARITY or bits.max(initial=0) >= 31:
+            raise ValueError(
+                f"the largest region has {arity} variables and 2^{bits.max():.0f} states; the"
+                f" limits are {MAX_ARITY} and 2^31. Choose smaller clusters"
+            )
+        entries = np.rint(np.exp2(bits)).astype(np.int64)
+        if total and entries.sum() > MAX_ENTRIES:
+            raise ValueError(
+                f"the regions' tables need {entries.sum()} entries; the limit is {MAX_ENTRIES}"
+            )
+        return entries
+
+    def _counting_numbers(self) -> Int[np.ndarray, " region"]:
+        counting = np.ones(len(self), np.int64)
+        arities = sets.sizes(self.regions)[self.pairs.inner]
+        for arity in np.flatnonzero(np.bincount(arities))[::-1]:
+            above, below, _ = self.pairs.where(arities == arity)
+            np.subtract.at(counting, below, counting[above])
+        return counting
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Poset) and self._identity == other._identity
+
+    def __hash__(self) -> int:
+        return hash(self._identity)
+
+
+def _cluster_groups(clusters: Clusters, variables: int) -> list[np.ndarray]:
+    """Clusters given as rows, or as arrays of rows, in arrays of one size each."""
+    try:
+        items = [clusters] if isinstance(clusters, np.ndarray) else list(clusters)
+        items = [sorted(item) if isinstance(item, set | frozenset) else item for item in items]
+        rows = sorted((item for item in items if np.ndim(item) < 2), key=len)
+    except TypeError:
+        raise ValueError("clusters must be a list of lists of variables") from None
+    groups = [list(group) for _, group in itertools.groupby(rows, len)]
+    groups += [item for item in items if np.ndim(item) >= 2]
+    groups = [variable_rows(group, "clusters") for group in groups]
+    for group in groups:
+        check_range(group, variables, "a cluster")
+    return groups
