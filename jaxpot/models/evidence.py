@@ -1,5 +1,7 @@
 """Evidence files of the UAI competitions, with or without a count of samples."""
 
+from collections.abc import Iterator
+
 import numpy as np
 from jaxtyping import Int
 
@@ -15,7 +17,7 @@ def read_evidence(path: FilePath, states: Int[np.ndarray, " n"]) -> Int[np.ndarr
         return evidence_array((), states)
     numbers = tokens.counts(len(tokens.numbers) - 1, lambda _: "a variable or a state").tolist()
     is_plain = len(numbers) == 2 * count
-    if _holds_samples(numbers, count) and not (is_plain and not _laid_out_as_samples(tokens)):
+    if _holds_samples(numbers, count) and (not is_plain or _laid_out_as_samples(tokens)):
         if count > 1:
             raise tokens.error(f"evidence holds {count} samples, expected one")
         start = 1
@@ -27,13 +29,13 @@ def read_evidence(path: FilePath, states: Int[np.ndarray, " n"]) -> Int[np.ndarr
         )
     at = start
 
-    def observations():  # noqa: ANN202
+    def pairs() -> Iterator[list[int]]:
         nonlocal at
-        for at in range(start, len(numbers), 2):
+        for at in range(start, len(numbers), 2):  # An error names the line of `at`.
             yield numbers[at : at + 2]
 
     try:
-        return evidence_array(observations(), states)
+        return evidence_array(pairs(), states)
     except ValueError as error:
         raise tokens.error(str(error), 1 + at + (numbers[at] < len(states))) from None
 

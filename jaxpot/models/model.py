@@ -57,7 +57,7 @@ class Model:
             scopes=groups,
             states=states,
             energies=tables,
-            evidence=evidence_array(_observations(evidence, len(states)), states),
+            evidence=evidence_array(observations(evidence, len(states)), states),
             labels=labels,
         )
 
@@ -80,11 +80,11 @@ class Model:
 
 
 def evidence_array(
-    observations: Iterable[Sequence[int]], states: Int[np.ndarray, " variables"]
+    pairs: Iterable[Sequence[int]], states: Int[np.ndarray, " variables"]
 ) -> Int[np.ndarray, " variables"]:
     """The observed state of each variable, or -1, from pairs of variable and state."""
     evidence = np.full(len(states), -1)
-    for variable, state in observations:
+    for variable, state in pairs:
         if not 0 <= variable < len(states):
             raise ValueError(
                 f"evidence names variable {variable}, but there are {len(states)} variables"
@@ -110,7 +110,8 @@ def equal_rows(rows: Int[np.ndarray, "rows columns"]) -> Iterator[Int[np.ndarray
         yield from np.split(order, 1 + np.flatnonzero(np.diff(rows[order], axis=0).any(axis=1)))
 
 
-def _observations(evidence: Any, variables: int) -> Iterable[Sequence[int]]:
+def observations(evidence: Any, variables: int) -> Iterable[Sequence[int]]:
+    """Pairs of variable and state, from a mapping or an array with -1 for unobserved."""
     if evidence is None:
         return ()
     if isinstance(evidence, Mapping):

@@ -87,19 +87,16 @@ def junction_tree(structure: Structure, memory: float) -> JunctionTree:
     )
 
 
-def min_fill_tree(structure: Structure) -> JunctionTree | list[int]:
-    """The cheapest tree of a few min-fill orders, or one order if all are hopelessly wide."""
+def min_fill_order(structure: Structure) -> list[int]:
+    """The cheapest of a few min-fill orders of the variables that have several states."""
     graph = _Graph.of(structure)
-    best, first, links = None, None, 0
+    found, links = [], 0
     for order in _min_fill_orders(graph, runs=8, shallow=False):
-        first = first or order
-        if (tree := _tree(graph, order)) is None:
+        tree = _tree(graph, order)
+        found.append((tree.entries if tree else math.inf, order))
+        if not tree or (links := links + _links(tree)) > _MAX_LINKS:
             break
-        best = min(best or tree, tree, key=lambda tree: tree.entries)
-        links += _links(tree)
-        if links > _MAX_LINKS:
-            break
-    return best or first or []
+    return min(found)[1]
 
 
 def _cheapest_tree(graph: _Graph, memory: float) -> JunctionTree | None:

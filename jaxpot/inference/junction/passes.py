@@ -1,0 +1,173 @@
+"""Sum-product and its derivatives, max-product and sampling, along a plan.
+
+Vectors are laid out as `flat.py` says, with a last axis for a batch.
+"""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from jaxpot.inference.junction.plan import Plan, Stage
+from jaxpot.inference.junction.tables import add, marginal
+
+Vectors = Float[np.ndarray, "entry batch"]
+Table = Float[np.ndarray, "summed rest batch"]
+
+_BATCH_MEMORY = 2**25  # A batch is cut into pieces that stay in the cache.
+_LOWEST = np.finfo(np.float64).min
+
+
+def sum_product(
+    plan: Plan, log_weights: Vectors, *directions: Vectors
+) -> tuple[Float[np.ndarray, " batch"], Vectors]:
+    """ln Z and the marginals, or their mixed derivative along all of the `directions`.
+
+    Each argument has the same batch, or a batch of 1. Where Z = 0, the marginals are zeros.
+    """
+    operands = log_weights, *directions
+    batch = max(operand.shape[1] for operand in operands)
+    step = max(1, _BATCH_MEMORY // (plan.memory << len(directions) or 1))
+    log_partition, marginals = np.empty(batch), np.empty((len(log_weights), batch))
+    for start in range(0, batch, step):
+        part = slice(start, start + step)
+        pieces = [operand[:, part] if operand.shape[1] > 1 else operand for operand in operands]
+        buffers = _buffers(plan, *pieces)
+        conditionals = [_send_up(stage, buffers) for stage in plan.stages]
+        log_partition[part] = buffers[-1][-1]
+        # On the way down, each table of a buffer is replaced by its marginal.
+        for subset, buffer in enumerate(buffers):
+            buffer[-1] = subset == 0
+        for stage in reversed(plan.stages):
+            _send_down(stage, buffers, conditionals.pop())
+        marginals[:, part] = buffers[-1][: len(log_weights)]
+    return log_partition, marginals
+
+
+def entropy(log_partition: np.ndarray, marginals: np.ndarray, log_weights: np.ndarray) -> np.ndarray:
+    mean = (marginals * np.where(marginals > 0, log_weights, 0)).sum(axis=0)
+    return np.maximum(log_partition - mean, 0)
+
+
+def max_product(
+    plan: Plan, log_weights: Float[np.ndarray, " entry"]
+) -> tuple[float, Int[np.ndarray, " variable"]]:
+    """The largest log-weight of a joint state, and one state that has it."""
+    (buffer,) = _buffers(plan, log_weights[:, None])
+    best = []
+    for stage in plan.stages:
+        table = _assemble(stage, buffer)
+        buffer[stage.messages] = table.max(axis=0)
+        best.append(table.argmax(axis=0)[:, 0])
+    return float(buffer[-1, 0]), _trace_back(plan, 1, lambda rest: best.pop()[rest])[0]
+
+
+def draw(
+    plan: Plan, log_weights: Float[np.ndarray, " entry"], count: int, random: np.random.Generator
+) -> tuple[float, Int[np.ndarray, "count variable"]]:
+    """ln Z, and independent samples."""
+    buffers = _buffers(plan, log_weights[:, None])
+    conditionals = [_send_up(stage, buffers)[0][:, :, 0] for stage in plan.stages]
+
+    def invert_cdf(rest: np.ndarray) -> np.ndarray:
+        cdf = conditionals.pop()
+        states, width = np.cumsum(cdf, axis=0, out=cdf).shape
+        level = random.random(rest.shape) * cdf[-1].take(rest)
+        state = np.zeros_like(rest)
+        for bit in reversed(range((states - 1).bit_length())):
+            below = np.minimum(state + ((1 << bit) - 1), states - 1)
+            state += (cdf.take(below * width + rest) <= level) << bit
+        return np.minimum(state, states - 1)
+
+    return float(buffers[0][-1, 0]), _trace_back(plan, count, invert_cdf)
+
+
+def _buffers(plan: Plan, log_weights: Vectors, *directions: Vectors) -> list[Vectors]:
+    """One buffer per subset of the directions, by its bit mask, for the derivative along them."""
+    buffers = []
+    for subset in range(1 << len(directions)):
+        chosen = [direction for bit, direction in enumerate(directions) if subset >> bit & 1]
+        batch = max(operand.shape[1] for operand in (log_weights, *chosen))
+        buffers.append(np.zeros((plan.buffer_size, batch)))
+        if len(chosen) < 2:
+            buffers[-1][: len(log_weights)] = chosen[0] if chosen else log_weights
+    return buffers
+
+
+def _assemble(stage: Stage, buffer: Vectors) -> Table:
+    """The sum of a stage's terms, in a new array."""
+    total = np.zeros((1,) * len(stage.shape) + buffer.shape[1:])
+    for shape, where in stage.terms:
+        if isinstance(where, slice):
+            term = buffer[where].reshape(*shape, -1)
+        else:
+            tables = buffer.take(where, axis=0)
+            term = tables[0] if len(tables) == 1 else np.add.reduce(tables)
+        total = add(total, term, overwrite=True)
+    return total.reshape(stage.summed_states, -1, buffer.shape[1])
+
+
+def _send_up(stage: Stage, buffers: Sequence[Vectors]) -> list[Table]:
+    """Write the messages m = ln Σ exp z, and give the conditional laws c = exp(z - m)."""
+    with np.errstate(over="ignore", divide="ignore"):
+        table = _assemble(stage, buffers[0])
+        peak = np.maximum.reduce(table, initial=_LOWEST)
+        table -= peak
+        total = np.add.reduce(np.exp(table, out=table))
+        message = np.log(total, out=buffers[0][stage.messages])
+        message += peak
+    table /= np.maximum(total, 1, out=total)  # The peak counts 1, unless all is forbidden.
+    # Along one direction, m' = Σ c z' and c' = c (z' - m'). Leibniz's rule gives the others.
+    conditionals, centred = [table], {}
+    for subset in range(1, len(buffers)):
+        change = _assemble(stage, buffers[subset])
+        splits = [(part, subset - part) for part in _subsets(subset & (subset - 1)) if part]
+        derivative = sum((conditionals[a] * centred[b] for a, b in splits), table * change)
+        message = np.add.reduce(derivative, out=buffers[subset][stage.messages])
+        derivative -= table * message
+        conditionals.append(derivative)
+        if subset < len(buffers) - 1:
+            centred[subset] = change - message
+    return conditionals
+
+
+def _send_down(stage: Stage, buffers: Sequence[Vectors], conditionals: list[Table]) -> None:
+    """From the marginals of a stage's messages, write those of its terms."""
+    for subset, buffer in reversed(list(enumerate(buffers))):
+        joint = conditionals[subset]
+        joint *= buffers[0][stage.messages]
+        for part in _subsets(subset):
+            if part:
+                joint += conditionals[subset - part] * buffers[part][stage.messages]
+        joint = joint.reshape(*stage.shape, -1)
+        shapes = [(*term.shape, buffer.shape[1]) for term in stage.terms]
+        partial = itertools.accumulate(shapes, lambda a, b: tuple(map(max, a, b)))
+        for term, shape, sum_shape in reversed(list(zip(stage.terms, shapes, partial, strict=True))):
+            joint = marginal(joint, sum_shape)
+            law = marginal(joint, shape)
+            is_slice = isinstance(term.where, slice)
+            buffer[term.where] = law.reshape(-1, shape[-1]) if is_slice else law
+
+
+def _subsets(mask: int) -> Iterator[int]:
+    return (part for part in range(mask + 1) if part & mask == part)
+
+
+def _trace_back(
+    plan: Plan, count: int, choose: Callable[[np.ndarray], np.ndarray]
+) -> Int[np.ndarray, "count variable"]:
+    """Joint states, from the last stage to the first.
+
+    `choose` gives the flat state of a stage's summed variables, for entries of its messages.
+    """
+    states = np.zeros((plan.variables, count), np.int32)
+    for variables, shape, summed, _, _ in reversed(plan.stages):
+        rest = np.zeros((shape[-1], count), np.intp)
+        for axis in range(summed, len(variables)):
+            rest *= shape[axis]
+            rest += states[variables[axis]]
+        chosen = choose(rest * shape[-1] + np.arange(shape[-1])[:, None])
+        for axis in reversed(range(summed)):
+            chosen, states[variables[axis]] = np.divmod(chosen, shape[axis])
+    return states.T

@@ -1,0 +1,161 @@
+"""The work on a junction tree, as stages that read and write one flat buffer.
+
+The buffer starts with a model's log-weights, laid out as `flat.py` says. Each stage adds some
+tables of the buffer, sums the leading variables out, and appends the messages to the buffer.
+"""
+
+import functools
+import math
+from collections import defaultdict
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Int
+
+from jaxpot.inference import flat
+from jaxpot.inference.junction.tables import Shape
+from jaxpot.regions.elimination import Clique, JunctionTree, junction_tree
+from jaxpot.regions.structure import Structure
+
+MEMORY = 3 * 2**30
+_LARGE = 2**12  # From this size on, a table gains nothing from sharing a stage.
+
+
+class Term(NamedTuple):
+    """Tables of the buffer that a stage adds, all on the same axes of its cliques.
+
+    `shape` is that of the cliques, with 1 on the other axes, and then the number of cliques.
+    `where` has the shape (tables, *shape), or is a slice for a single large message.
+    """
+
+    shape: Shape
+    where: Int[np.ndarray, "tables *shape"] | slice
+
+
+class Stage(NamedTuple):
+    """Cliques of one shape, whose terms lie alike, and whose children are in earlier stages."""
+
+    variables: Int[np.ndarray, "size cliques"]
+    shape: Shape
+    summed: int
+    terms: list[Term]
+    messages: slice
+
+    @property
+    def summed_states(self) -> int:
+        return math.prod(self.shape[: self.summed])
+
+
+class Plan(NamedTuple):
+    """The stages in order. The last has no variables, and its message is ln Z."""
+
+    stages: list[Stage]
+    variables: int
+    memory: int
+
+    @property
+    def buffer_size(self) -> int:
+        return self.stages[-1].messages.stop
+
+
+class _Table(NamedTuple):
+    """A strided table of the buffer, with its variables in the order of elimination."""
+
+    variables: tuple[int, ...]
+    start: int
+    strides: tuple[int, ...]
+    is_message: bool
+
+
+@functools.lru_cache(16)
+def plan_for(structure: Structure, memory: float = MEMORY) -> Plan:
+    """The plan for the cheapest tree found, or a `TooWideError`."""
+    tree = junction_tree(structure, memory)
+    cliques = [*tree.cliques, Clique((), 0)]
+    owner = {v: number for number, (members, k) in enumerate(cliques) for v in members[:k]}
+
+    def home(variables: tuple[int, ...]) -> int:
+        return owner[variables[0]] if variables else len(cliques) - 1
+
+    inputs: list[list[_Table]] = [[] for _ in cliques]
+    for table in _model_tables(structure, tree):
+        inputs[home(table.variables)].append(table)
+    height = [0] * len(cliques)
+    levels = defaultdict(list)
+    for number, (members, summed) in enumerate(cliques):
+        levels[height[number]].append(number)
+        parent = home(members[summed:])
+        height[parent] = max(height[parent], height[number] + 1)
+
+    states, stages, end = structure.states.tolist(), [], flat.size(structure)
+    for level in range(len(levels)):
+        alike = defaultdict(list)
+        for number in levels[level]:
+            members, summed = cliques[number]
+            shape = tuple(map(states.__getitem__, members))
+            placed = sorted((tuple(map(members.index, t.variables)), t) for t in inputs[number])
+            apart = number if math.prod(shape) >= _LARGE else -1
+            axes = tuple(axes for axes, _ in placed)
+            alike[shape, summed, axes, apart].append((members, [table for _, table in placed]))
+        for (shape, summed, axes, _), group in alike.items():
+            strides = flat.strides((*shape[summed:], len(group)))[:-1]
+            for column, (members, _) in enumerate(group):
+                message = _Table(members[summed:], end + column, strides, True)
+                inputs[home(message.variables)].append(message)
+            messages = slice(end, end := end + math.prod(shape[summed:]) * len(group))
+            variables = np.array([members for members, _ in group], int).T
+            terms = _terms(shape, axes, [tables for _, tables in group])
+            stages.append(Stage(variables, (*shape, len(group)), summed, terms, messages))
+    return Plan(stages, structure.variables, tree.memory + 8 * flat.size(structure))
+
+
+def _model_tables(structure: Structure, tree: JunctionTree) -> list[_Table]:
+    position = np.full(structure.variables, structure.variables)
+    position[tree.order] = np.arange(len(tree.order))
+    tables, start = [], 0
+    for scopes, shape in zip(structure.scopes, structure.table_shapes, strict=True):
+        size, *strides = flat.strides(shape)
+        # Variables with one state sort last, and are left out.
+        axes = np.argsort(position[scopes], axis=1)[:, : sum(length > 1 for length in shape[1:])]
+        rows = np.take_along_axis(scopes, axes, 1).tolist(), np.array(strides)[axes].tolist()
+        for variables, steps in zip(*rows, strict=True):
+            tables.append(_Table(tuple(variables), start, tuple(steps), False))
+            start += size
+    for variable, states in enumerate(structure.states.tolist()):
+        tables.append(_Table((variable,) * (states > 1), start, (1,) * (states > 1), False))
+        start += states
+    return tables
+
+
+def _terms(shape: Shape, axes: tuple[Shape, ...], cliques: list[list[_Table]]) -> list[Term]:
+    terms, columns = [], defaultdict(list)
+    for column, tables in zip(axes, zip(*cliques, strict=True), strict=True):
+        columns[column].append(tables)
+    for column, rows in columns.items():
+        lengths = [length if axis in column else 1 for axis, length in enumerate(shape)]
+        size, term_shape = math.prod(lengths), (*lengths, len(cliques))
+        if size >= _LARGE:
+            starts = [table.start for (table,) in rows if table.is_message]
+            terms += [Term(term_shape, slice(start, start + size)) for start in starts]
+            rows = [row for row in rows if not row[0].is_message]
+        if rows:
+            where = np.array([[table.start for table in row] for row in rows])[:, None]
+            strides = np.array([[table.strides for table in row] for row in rows])
+            for place, axis in enumerate(column):
+                steps = np.arange(shape[axis])[:, None] * strides[:, None, None, :, place]
+                where = (where[:, :, None] + steps).reshape(len(rows), -1, len(cliques))
+            terms.append(Term(term_shape, where.reshape(-1, *term_shape)))
+    return _cheapest_first(terms)
+
+
+def _cheapest_first(terms: list[Term]) -> list[Term]:
+    """An order in which the partial sums stay small, and grow at their leading axes."""
+    rest = sorted(terms, key=lambda term: (math.prod(term.shape), term.shape))
+    if not rest or math.prod(np.max([term.shape for term in rest], axis=0)) < _LARGE:
+        return rest
+    ordered, shape = [], rest[0].shape
+    while rest:
+        sizes = [math.prod(map(max, shape, term.shape)) for term in rest]
+        ordered.append(rest.pop(sizes.index(min(sizes))))
+        shape = tuple(map(max, shape, ordered[-1].shape))
+    return ordered

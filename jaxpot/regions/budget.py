@@ -1,0 +1,145 @@
+"""Clusters as large as a budget allows: mini-buckets, and the short loops that they miss."""
+
+import math
+import operator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from jaxpot.regions.clusters import ClusterRule, chordless_cycles, neighbours
+from jaxpot.regions.elimination import min_fill_order
+from jaxpot.regions.structure import Structure
+
+Cluster = frozenset[int]
+Edge = tuple[int, int]
+
+_MAX_LOOPS = 500_000
+
+
+def budget(entries: int) -> ClusterRule:
+    """Clusters for `RegionGraph`, chosen so that no table has more than `entries` entries.
+
+    The variables are eliminated as for a junction tree, and a clique that is too large is split
+    into mini-buckets. Triangles and squares are then added where no sum of loops inside clusters
+    makes them up. If the junction tree that is found fits, the regions are exact. A factor that
+    is larger than the budget remains a region.
+
+    >>> graph = jp.RegionGraph([jp.lattice((4, 4))], 2, clusters=jp.budget(16))
+    >>> max(map(len, graph.regions))
+    4
+    """
+    if not isinstance(entries, int | np.integer) or entries < 1:
+        raise ValueError(f"a budget is a whole number of entries, at least 1, not {entries!r}")
+    return lambda structure: _clusters(structure, operator.index(entries))
+
+
+def _clusters(structure: Structure, entries: int) -> list[list[int]]:
+    clusters, was_split = _mini_buckets(structure, min_fill_order(structure), entries)
+    clusters = _maximal(clusters)
+    if was_split:
+        clusters = _maximal([*clusters, *_missing_loops(structure, clusters, entries)])
+    return [sorted(cluster) for cluster in clusters]
+
+
+def _mini_buckets(structure: Structure, order: list[int], entries: int) -> tuple[list[Cluster], bool]:
+    states = structure.states.tolist()
+    position = {variable: place for place, variable in enumerate(order)}
+    buckets: dict[int, dict[Cluster, None]] = defaultdict(dict)
+
+    def size(scope: Cluster) -> int:
+        return math.prod(map(states.__getitem__, scope))
+
+    def place(scope: Cluster) -> None:
+        if len(scope) > 1:
+            buckets[min(scope, key=position.__getitem__)][scope] = None
+
+    for scopes in structure.scopes:
+        for scope in scopes.tolist():
+            place(frozenset(variable for variable in scope if variable in position))
+    clusters, was_split = [], False
+    for variable in order:
+        parts: list[Cluster] = []
+        sizes: list[int] = []
+        for scope in sorted(buckets.pop(variable, ()), key=size, reverse=True):
+            growths = ((size(scope - part), number) for number, part in enumerate(parts))
+            fits = [(by, number) for by, number in growths if by == 1 or by * sizes[number] <= entries]
+            if fits:
+                by, number = min(fits)
+                parts[number] |= scope
+                sizes[number] *= by
+            else:
+                parts.append(scope)
+                sizes.append(size(scope))
+        for part in parts:
+            place(part - {variable})
+        clusters += parts
+        was_split |= len(parts) > 1
+    return clusters, was_split
+
+
+def _maximal(clusters: list[Cluster]) -> list[Cluster]:
+    kept, holding = [], defaultdict(list)
+    for cluster in sorted(clusters, key=len, reverse=True):
+        if not any(cluster <= other for other in min((holding[v] for v in cluster), key=len)):
+            kept.append(cluster)
+            for variable in cluster:
+                holding[variable].append(cluster)
+    return kept
+
+
+def _missing_loops(structure: Structure, clusters: list[Cluster], entries: int) -> Iterator[Cluster]:
+    """Loops that are independent over GF(2) of those inside clusters, smallest first.
+
+    Adding every short loop would give large counting numbers, on which the diffusion diverges.
+    """
+    links = neighbours(structure)
+    around = [set(row.tolist()) for row in np.split(links.indices, links.indptr[1:-1])]
+    basis: dict[Edge, set[Edge]] = {}
+
+    def is_new(cycle: set[Edge]) -> bool:
+        while cycle and (pivot := max(cycle)) in basis:
+            cycle ^= basis[pivot]
+        if cycle:
+            basis[max(cycle)] = cycle
+        return bool(cycle)
+
+    for cluster in clusters:
+        for cycle in _fundamental_cycles(cluster, around):
+            is_new(cycle)
+    for loop in _short_loops(structure, entries):
+        if is_new({_edge(a, b) for a, b in zip(loop, [*loop[1:], loop[0]], strict=True)}):
+            yield frozenset(loop)
+
+
+def _short_loops(structure: Structure, entries: int) -> Sequence[list[int]]:
+    try:
+        groups = chordless_cycles(structure, 4)
+    except ValueError:  # The graph is so dense that they cannot be listed.
+        return []
+    loops = []
+    for group in groups:
+        sizes = structure.states[group].prod(axis=1, dtype=float)
+        fit = np.flatnonzero(sizes <= entries)[:_MAX_LOOPS]
+        loops += zip(sizes[fit].tolist(), group[fit].tolist(), strict=True)
+    return [loop for _, loop in sorted(loops)]
+
+
+def _fundamental_cycles(cluster: Cluster, around: list[set[int]]) -> Iterator[set[Edge]]:
+    """A basis of the cycles among some variables, from a spanning forest."""
+    paths: dict[int, set[Edge]] = {}
+    for root in cluster:
+        if root in paths:
+            continue
+        paths[root], queue = set(), [root]
+        for a in queue:
+            for b in around[a] & cluster:
+                if b not in paths:
+                    paths[b] = paths[a] | {_edge(a, b)}
+                    queue.append(b)
+                elif a < b and (cycle := paths[a] ^ paths[b] ^ {(a, b)}):
+                    yield cycle
+
+
+def _edge(a: int, b: int) -> Edge:
+    return (a, b) if a < b else (b, a)
