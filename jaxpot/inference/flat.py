@@ -7,11 +7,15 @@ vector of marginals.
 import itertools
 import math
 import operator
-from typing import TypeVar
+from collections.abc import Sequence
+from types import ModuleType
+from typing import Any, TypeVar
 
 import numpy as np
 from jaxtyping import Array, Bool, Int
 
+from jaxpot.inference.faults import Fault
+from jaxpot.inference.solution import Solution
 from jaxpot.regions.structure import Structure
 
 MAX_MARGINALS = 2**28
@@ -41,20 +45,64 @@ def agreeing(structure: Structure, evidence: Vector) -> Bool[Vector, " state"]:
     """Which states the evidence allows."""
     variable = np.repeat(np.arange(structure.variables), structure.states)
     observed = evidence[variable]
-    return (observed < 0) | (observed == np.arange(len(variable)) - state_starts(structure)[variable])
+    return (observed < 0) | (
+        observed == np.arange(len(variable)) - state_starts(structure)[variable]
+    )
 
 
-def split(structure: Structure, vector: Vector) -> tuple[list[Vector], Vector]:
-    """The tables, and the states as a matrix (variables, most states) padded with zeros."""
-    starts = table_starts(structure)
-    spans = zip(itertools.pairwise(starts), structure.table_shapes, strict=True)
-    tables = [vector[start:end].reshape(shape) for (start, end), shape in spans]
-    state = np.arange(structure.states.max(initial=1))
-    exists = state < structure.states[:, None]
+def tables(structure: Structure, vector: Vector) -> list[Vector]:
+    spans = zip(itertools.pairwise(table_starts(structure)), structure.table_shapes, strict=True)
+    return [vector[start:end].reshape(shape) for (start, end), shape in spans]
+
+
+def has_state(structure: Structure) -> Bool[np.ndarray, "variable most"]:
+    return np.arange(structure.states.max(initial=1)) < structure.states[:, None]
+
+
+def padded_states(structure: Structure, vector: Vector) -> Vector:
+    """The part for the states, as a matrix (variables, most states) padded with zeros."""
+    exists, states = has_state(structure), vector[table_starts(structure)[-1] :]
     if exists.all():
-        return tables, vector[starts[-1] :].reshape(exists.shape)
-    where = np.where(exists, starts[-1] + state_starts(structure)[:, None] + state, 0)
-    return tables, vector[where] * exists
+        return states.reshape(exists.shape)
+    return states[exists.cumsum().reshape(exists.shape) - 1] * exists
+
+
+def solution(
+    xp: ModuleType,
+    structure: Structure,
+    energies: Sequence[Vector],
+    beta: Any,
+    log_partition: Any,
+    entropy: Any,
+    marginals: Vector,
+    fault: Any,
+) -> Solution:
+    """An exact `Solution` in NumPy or JAX. After a fault, the numbers given must be zeros."""
+    void = (fault == Fault.IMPOSSIBLE) | (fault == Fault.INVALID)
+    spoiled = xp.where(fault == Fault.INVALID, xp.nan, xp.zeros_like(log_partition))
+    marginals = marginals + spoiled
+    laws = tables(structure, marginals)
+    means = (
+        xp.sum(law * xp.where(xp.isfinite(table), table, 0))
+        for law, table in zip(laws, energies, strict=True)
+        if law.size
+    )
+    # Infinities are added last, so that they spoil no derivative of another field.
+    hot = beta == 0
+    scale = xp.where(hot | (fault == Fault.INVALID), 1, beta)
+    infinity = xp.where(void, xp.sign(scale) * xp.inf, xp.where(hot, -xp.inf, 0))
+    return Solution(
+        marginals=padded_states(structure, marginals),
+        factor_marginals=laws,
+        log_partition=log_partition + spoiled + xp.where(void, -xp.inf, 0),
+        free_energy=-log_partition / scale + spoiled + infinity,
+        energy=sum(means, spoiled),
+        entropy=entropy + spoiled,
+        converged=xp.equal(fault, Fault.NONE),
+        steps=xp.zeros((), np.int32),
+        residual=xp.zeros_like(log_partition),
+        exact=True,
+    )
 
 
 def check_marginals_fit(structure: Structure) -> None:

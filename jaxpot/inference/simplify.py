@@ -1,11 +1,12 @@
 """Smaller models with the same distribution, from the evidence and the zeros."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 import scipy.sparse
-from jaxtyping import Bool, Int
+from jaxtyping import Bool, Float, Int
 
 from jaxpot.inference import flat
 from jaxpot.models.model import equal_rows
@@ -20,7 +21,7 @@ class Domains:
         trail: the states struck out so far, in order.
     """
 
-    def __init__(self, structure: Structure, energies: list[np.ndarray]) -> None:
+    def __init__(self, structure: Structure, energies: Sequence[np.ndarray]) -> None:
         self.starts, self.states = flat.state_starts(structure), structure.states
         self.possible = np.ones(self.states.sum(), bool)
         self.trail: list[np.ndarray] = []
@@ -32,7 +33,9 @@ class Domains:
                 self._constraints.append((scopes[hard], allowed[hard]))
         self._firsts = np.cumsum([0, *(len(scopes) for scopes, _ in self._constraints)])
         arities = [scopes.shape[1] for scopes, _ in self._constraints]
-        factor = np.repeat(np.arange(self._firsts[-1]), np.repeat(arities, np.diff(self._firsts)).astype(int))
+        factor = np.repeat(
+            np.arange(self._firsts[-1]), np.repeat(arities, np.diff(self._firsts)).astype(int)
+        )
         variable = np.concatenate([np.zeros(0, int), *(s.ravel() for s, _ in self._constraints)])
         self._touching = scipy.sparse.csr_array(
             (np.ones(len(factor), bool), (variable, factor)),
@@ -116,10 +119,47 @@ def restrict(structure: Structure, possible: Bool[np.ndarray, " state"]) -> Rest
             groups[tuple(lengths[lengths > 1])].append((scopes[rows][:, lengths > 1], entries))
     scopes = [np.concatenate([scopes for scopes, _ in group]) for group in groups.values()]
     entries = [entries.ravel() for group in groups.values() for _, entries in group]
-    return Restriction(Structure(scopes, counts), np.concatenate([*entries, starts[-1] + kept]), states)
+    return Restriction(
+        Structure(scopes, counts), np.concatenate([*entries, starts[-1] + kept]), states
+    )
+
+
+class Reduced(NamedTuple):
+    """A model without its observed variables and its impossible states, as flat log-weights."""
+
+    whole: Structure
+    restriction: Restriction
+    log_weights: Float[np.ndarray, " entry"]
+
+    @property
+    def structure(self) -> Structure:
+        return self.restriction.structure
+
+    @property
+    def energies(self) -> list[np.ndarray]:
+        return flat.tables(self.structure, -self.log_weights)
+
+    def whole_marginals(self, marginals: Float[np.ndarray, " entry"]) -> np.ndarray:
+        whole = np.zeros(flat.size(self.whole))
+        whole[self.restriction.entries] = marginals
+        return whole
+
+
+def simplify(
+    structure: Structure, energies: Sequence[np.ndarray], evidence: Int[np.ndarray, " variable"]
+) -> Reduced | None:
+    """Condition on the evidence and follow the zeros. None means that they prove Z = 0."""
+    domains = Domains(structure, energies)
+    if not domains.start(flat.agreeing(structure, evidence)):
+        return None
+    restriction = restrict(structure, domains.possible)
+    vector = np.concatenate([*map(np.ravel, energies), np.zeros(len(domains.possible))])
+    return Reduced(structure, restriction, -vector[restriction.entries])
 
 
 def _open_mesh(starts: Int[np.ndarray, "factor arity"], shape: tuple[int, ...]) -> list[np.ndarray]:
     """For each axis of some tables, its start plus its states, shaped to broadcast with them."""
     starts = starts.T.reshape(*starts.T.shape, *[1] * len(shape))
-    return [start + states for start, states in zip(starts, np.indices(shape, sparse=True), strict=True)]
+    return [
+        start + states for start, states in zip(starts, np.indices(shape, sparse=True), strict=True)
+    ]

@@ -63,13 +63,7 @@ class Model:
 
     def energy(self, state: ArrayLike) -> float:
         """The sum of the energies at one joint state."""
-        state = np.asarray(state)
-        return float(
-            sum(
-                tables[np.arange(len(scopes)), *state[scopes].T].sum()
-                for scopes, tables in zip(self.scopes, self.energies, strict=True)
-            )
-        )
+        return float(total_energy(self.scopes, self.energies, np.asarray(state)))
 
     def __repr__(self) -> str:
         return (
@@ -77,6 +71,15 @@ class Model:
             f"entries={sum(tables.size for tables in self.energies)}, "
             f"observed={np.count_nonzero(self.evidence >= 0)})"
         )
+
+
+def total_energy(scopes: Sequence[np.ndarray], energies: Sequence[Any], state: Any) -> Any:
+    """The sum of the energies at a joint state, for NumPy or JAX arrays."""
+    return sum(
+        tables[np.arange(len(group)), *state[group.T]].sum()
+        for group, tables in zip(scopes, energies, strict=True)
+        if len(group)
+    )
 
 
 def evidence_array(

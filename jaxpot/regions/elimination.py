@@ -243,4 +243,5 @@ def _bytes(bits: float) -> str:
     if bits >= 70:
         return f"about 10^{bits * math.log10(2):.0f} bytes"
     power = max(0, int(bits // 10))
-    return f"{2 ** (bits - 10 * power):.4g} {('bytes', 'KiB', 'MiB', 'GiB', 'TiB', 'PiB', 'EiB')[power]}"
+    unit = ("bytes", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB")[power]
+    return f"{2 ** (bits - 10 * power):.4g} {unit}"

@@ -68,7 +68,7 @@ def on_host(function: Callable[..., np.ndarray], result: Any, *operands: Array) 
     return jax.lax.bitcast_convert_type(answer, result.dtype)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=0)
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def statistics(
     problem: Problem, log_weights: Float[Array, " entry"]
 ) -> tuple[Float[Array, ""], Float[Array, ""], Float[Array, " entry"]]:
@@ -138,7 +138,9 @@ def _transpose(cotangent: Any, *operands: Any, problem: Problem) -> list[Array |
 
 def _batch(operands: tuple[Array, ...], axes: tuple[int | None, ...], *, problem: Problem) -> Any:
     pairs = zip(operands, axes, strict=True)
-    batched = (array[None] if axis is None else jnp.moveaxis(array, axis, 0) for array, axis in pairs)
+    batched = (
+        array[None] if axis is None else jnp.moveaxis(array, axis, 0) for array, axis in pairs
+    )
     return _sum_product.bind(*batched, problem=problem), 0
 
 

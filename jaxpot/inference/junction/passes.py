@@ -45,7 +45,9 @@ def sum_product(
     return log_partition, marginals
 
 
-def entropy(log_partition: np.ndarray, marginals: np.ndarray, log_weights: np.ndarray) -> np.ndarray:
+def entropy(
+    log_partition: np.ndarray, marginals: np.ndarray, log_weights: np.ndarray
+) -> np.ndarray:
     mean = (marginals * np.where(marginals > 0, log_weights, 0)).sum(axis=0)
     return np.maximum(log_partition - mean, 0)
 
@@ -143,7 +145,9 @@ def _send_down(stage: Stage, buffers: Sequence[Vectors], conditionals: list[Tabl
         joint = joint.reshape(*stage.shape, -1)
         shapes = [(*term.shape, buffer.shape[1]) for term in stage.terms]
         partial = itertools.accumulate(shapes, lambda a, b: tuple(map(max, a, b)))
-        for term, shape, sum_shape in reversed(list(zip(stage.terms, shapes, partial, strict=True))):
+        for term, shape, sum_shape in reversed(
+            list(zip(stage.terms, shapes, partial, strict=True))
+        ):
             joint = marginal(joint, sum_shape)
             law = marginal(joint, shape)
             is_slice = isinstance(term.where, slice)

@@ -42,7 +42,9 @@ def _clusters(structure: Structure, entries: int) -> list[list[int]]:
     return [sorted(cluster) for cluster in clusters]
 
 
-def _mini_buckets(structure: Structure, order: list[int], entries: int) -> tuple[list[Cluster], bool]:
+def _mini_buckets(
+    structure: Structure, order: list[int], entries: int
+) -> tuple[list[Cluster], bool]:
     states = structure.states.tolist()
     position = {variable: place for place, variable in enumerate(order)}
     buckets: dict[int, dict[Cluster, None]] = defaultdict(dict)
@@ -63,7 +65,9 @@ def _mini_buckets(structure: Structure, order: list[int], entries: int) -> tuple
         sizes: list[int] = []
         for scope in sorted(buckets.pop(variable, ()), key=size, reverse=True):
             growths = ((size(scope - part), number) for number, part in enumerate(parts))
-            fits = [(by, number) for by, number in growths if by == 1 or by * sizes[number] <= entries]
+            fits = [
+                (by, number) for by, number in growths if by == 1 or by * sizes[number] <= entries
+            ]
             if fits:
                 by, number = min(fits)
                 parts[number] |= scope
@@ -88,7 +92,9 @@ def _maximal(clusters: list[Cluster]) -> list[Cluster]:
     return kept
 
 
-def _missing_loops(structure: Structure, clusters: list[Cluster], entries: int) -> Iterator[Cluster]:
+def _missing_loops(
+    structure: Structure, clusters: list[Cluster], entries: int
+) -> Iterator[Cluster]:
     """Loops that are independent over GF(2) of those inside clusters, smallest first.
 
     Adding every short loop would give large counting numbers, on which the diffusion diverges.

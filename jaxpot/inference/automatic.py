@@ -1,0 +1,139 @@
+"""`infer`: simplify a model, be exact where that fits, and otherwise diffuse."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Literal
+
+import jax
+import numpy as np
+
+from jaxpot.inference import flat
+from jaxpot.inference.faults import Fault, raise_fault
+from jaxpot.inference.junction.constant_axes import LazyList, Narrowed
+from jaxpot.inference.junction.passes import entropy, sum_product
+from jaxpot.inference.junction.plan import MEMORY, plan_for
+from jaxpot.inference.simplify import Reduced, simplify
+from jaxpot.inference.solution import Solution
+from jaxpot.inference.solver import solve
+from jaxpot.models.model import Model
+from jaxpot.regions.clusters import ClusterRule, Clusters
+from jaxpot.regions.elimination import TooWideError
+from jaxpot.regions.graph import RegionGraph
+from jaxpot.regions.mini_buckets import budget
+from jaxpot.regions.structure import Structure
+
+Choice = Literal["bethe"] | Clusters | ClusterRule | None
+
+BUDGET = 2**12
+_ENTRIES_IN_ALL = 2**23
+
+
+def infer(
+    model: Model,
+    clusters: Choice = None,
+    *,
+    memory: float = MEMORY,
+    tol: float | None = None,
+    max_steps: int = 2000,
+    throw: bool = True,
+) -> Solution:
+    """Compute ln Z and the marginals of a model with its evidence, by the best method that fits.
+
+    The model is first simplified by its evidence and its zeros. If a junction tree then needs at
+    most `memory` bytes, the result is exact. Otherwise it is that of `solve` on `budget` clusters,
+    and its field `exact` is false. Giving `clusters`, as for `RegionGraph`, always runs `solve`
+    on those. `tol`, `max_steps` and `throw` are as for `solve`.
+
+    The result holds NumPy arrays, computed in float64 whatever the configuration of JAX.
+
+    >>> model = jp.Model(*jp.ising(jp.lattice((3, 3)), 0.4, 0.1), evidence={0: 1})
+    >>> solution = jp.infer(model)
+    >>> print(solution.exact, solution.marginals[0], f"{solution.marginals[4, 0]:.4f}")
+    True [0. 1.] 0.5150
+    """
+    structure = structure_of(model)
+    flat.check_marginals_fit(structure)
+    reduced = simplify(structure, model.energies, model.evidence)
+    if reduced is None:
+        solution = _impossible(model, structure)
+    elif clusters is not None or (solution := _by_junction_tree(model, reduced, memory)) is None:
+        solution = _by_diffusion(model, reduced, clusters, tol, max_steps)
+    if solution.converged or not throw:
+        return solution
+    is_impossible = solution.log_partition == -np.inf
+    return raise_fault(solution, Fault.IMPOSSIBLE if is_impossible else Fault.UNCONVERGED)
+
+
+def structure_of(model: Model) -> Structure:
+    if not isinstance(model, Model):
+        raise TypeError(f"expected a Model, as jp.read_model gives, not a {type(model).__name__}")
+    return Structure(model.scopes, model.states)
+
+
+def region_graphs(structure: Structure, clusters: Choice) -> Iterator[RegionGraph]:
+    """The regions that were asked for, or else ever smaller ones, to be tried in turn."""
+    if clusters is None:
+        # A large model gets smaller clusters, which bounds the time and memory of a sweep.
+        joins = sum(len(scopes) * max(scopes.shape[1] - 1, 0) for scopes in structure.scopes)
+        entries = min(BUDGET, _ENTRIES_IN_ALL // max(joins, 1))
+        choices = [*(budget(size) for size in (entries, entries // 16) if size >= 16), "bethe"]
+    else:
+        choices = [clusters]
+    return (RegionGraph(structure.scopes, structure.states, choice) for choice in choices)
+
+
+def _impossible(model: Model, structure: Structure) -> Solution:
+    zeros = np.zeros(flat.size(structure))
+    return flat.solution(np, structure, model.energies, 1.0, 0.0, 0.0, zeros, Fault.IMPOSSIBLE)
+
+
+def _by_junction_tree(model: Model, reduced: Reduced, memory: float) -> Solution | None:
+    narrowed, log_weights = None, reduced.log_weights
+    try:
+        plan = plan_for(reduced.structure, memory)
+    except TooWideError:
+        narrowed = Narrowed(reduced.structure, log_weights)
+        if len(narrowed.entries) == len(log_weights):
+            return None
+        try:
+            plan, log_weights = plan_for(narrowed.structure, memory), narrowed.log_weights
+        except TooWideError:
+            return None
+    log_partition, marginals = (part[..., 0] for part in sum_product(plan, log_weights[:, None]))
+    if log_partition == -np.inf:
+        return _impossible(model, reduced.whole)
+    numbers = log_partition, entropy(log_partition, marginals, log_weights)
+    whole = reduced.whole_marginals(narrowed.spread(marginals) if narrowed else marginals)
+    solution = flat.solution(np, reduced.whole, model.energies, 1.0, *numbers, whole, Fault.NONE)
+    if narrowed is None:
+        return solution
+
+    def factor_marginals() -> list[np.ndarray]:
+        joint = narrowed.joint(plan, float(log_partition), marginals)
+        return flat.tables(reduced.whole, reduced.whole_marginals(joint))
+
+    return dataclasses.replace(solution, factor_marginals=LazyList(factor_marginals))
+
+
+def _by_diffusion(
+    model: Model, reduced: Reduced, clusters: Choice, tol: float | None, max_steps: int
+) -> Solution:
+    attempts = []
+    with jax.enable_x64(True):
+        for graph in region_graphs(reduced.structure, clusters):
+            found = solve(graph, reduced.energies, tol=tol, max_steps=max_steps, throw=False)
+            attempts.append(jax.device_get(dataclasses.replace(found, flux=None, potential=None)))
+            if attempts[-1].log_partition == -np.inf:
+                return _impossible(model, reduced.whole)
+            if attempts[-1].converged:
+                break
+    found = attempts[-1] if attempts[-1].converged else attempts[0]
+    states = found.marginals[flat.has_state(reduced.structure)]
+    whole = reduced.whole_marginals(
+        np.concatenate([*map(np.ravel, found.factor_marginals), states])
+    )
+    return dataclasses.replace(
+        found,
+        marginals=flat.padded_states(reduced.whole, whole),
+        factor_marginals=flat.tables(reduced.whole, whole),
+    )

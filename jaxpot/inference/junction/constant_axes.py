@@ -1,0 +1,100 @@
+"""Exact inference on factors that ignore some of their variables, as pedigrees often do.
+
+Without those variables the junction tree is narrower, but it no longer holds the joint law of
+such a factor's variables. That takes a pass per joint state of the ignored ones.
+"""
+
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Float
+
+from jaxpot.inference import flat
+from jaxpot.inference.junction.passes import sum_product
+from jaxpot.inference.junction.plan import Plan
+from jaxpot.models.model import equal_rows
+from jaxpot.regions.structure import Structure
+
+
+class Narrowed:
+    """A model without the axes along which its tables are constant.
+
+    Attributes:
+        entries: where each entry of its flat vector lies in that of the model it came from.
+    """
+
+    def __init__(self, structure: Structure, log_weights: Float[np.ndarray, " entry"]) -> None:
+        self._size = len(log_weights)
+        self._ignoring = defaultdict(list)
+        places = np.arange(self._size)
+        scopes, entries = [], []
+        groups = flat.tables(structure, log_weights), flat.tables(structure, places)
+        for group, tables, where in zip(structure.scopes, *groups, strict=True):
+            constant = np.empty(group.shape, np.int8)
+            for axis in range(group.shape[1]):
+                same = tables == tables.take([0], 1 + axis)
+                constant[:, axis] = same.reshape(len(group), -1).all(axis=1)
+            for rows in equal_rows(constant):
+                ignored = np.flatnonzero(constant[rows[0]])
+                moved = np.moveaxis(where[rows], list(1 + ignored), range(1, 1 + len(ignored)))
+                scopes.append(np.delete(group[rows], ignored, axis=1))
+                entries.append(moved[:, *[0] * len(ignored)].ravel())
+                if len(ignored):
+                    for variables, table in zip(
+                        group[rows][:, ignored].tolist(), moved, strict=True
+                    ):
+                        self._ignoring[tuple(variables)].append(table)
+        self.structure = Structure(scopes, structure.states)
+        self.entries = np.concatenate([*entries, places[flat.table_starts(structure)[-1] :]])
+        self.log_weights = log_weights[self.entries]
+
+    def spread(self, marginals: Float[np.ndarray, " entry"]) -> np.ndarray:
+        """Marginals for the wider model, with every ignored variable in its first state.
+
+        They are right for the variables, and for the mean of any function of the energies.
+        """
+        wide = np.zeros(self._size)
+        wide[self.entries] = marginals
+        return wide
+
+    def joint(self, plan: Plan, log_partition: float, marginals: np.ndarray) -> np.ndarray:
+        """The true marginals of the wider model."""
+        wide = self.spread(marginals)
+        starts = flat.table_starts(self.structure)[-1] + flat.state_starts(self.structure)
+        for variables, tables in self._ignoring.items():
+            counts = self.structure.states[list(variables)]
+            for state in np.ndindex(*counts):
+                clamped = self.log_weights.copy()
+                for start, count, kept in zip(starts[list(variables)], counts, state, strict=True):
+                    clamped[start + np.delete(np.arange(count), kept)] = -np.inf
+                log_share, given = sum_product(plan, clamped[:, None])
+                law = self.spread(given[:, 0] * np.exp(log_share - log_partition))
+                for table in tables:
+                    wide[table[state]] = law[table[(0,) * len(state)]]
+        return wide
+
+
+class LazyList(Sequence):
+    """A list that is computed when it is first read."""
+
+    def __init__(self, compute: Callable[[], list]) -> None:
+        self._items = functools.cache(compute)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._items()[index]
+
+    def __len__(self) -> int:
+        return len(self._items())
+
+    def __reduce__(self) -> tuple:
+        return list, (self._items(),)
+
+    def __repr__(self) -> str:
+        return "[computed when first read]"
+
+
+jax.tree_util.register_pytree_node(LazyList, lambda lazy: (list(lazy), None), lambda _, x: list(x))

@@ -1,0 +1,145 @@
+"""`exact` and `sample`, and the log-weights that every query on a junction tree starts from."""
+
+import functools
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
+
+from jaxpot.inference import flat
+from jaxpot.inference.faults import Fault, input_fault, is_traced, raise_fault
+from jaxpot.inference.inputs import Energies, Evidence, checked_inputs, invalid
+from jaxpot.inference.junction.host import Problem, on_host, statistics
+from jaxpot.inference.junction.passes import draw
+from jaxpot.inference.junction.plan import MEMORY
+from jaxpot.inference.response import differentiable_if
+from jaxpot.inference.solution import Solution
+from jaxpot.models.model import evidence_array, observations
+from jaxpot.regions.graph import RegionGraph
+from jaxpot.regions.structure import Structure
+
+MAX_SAMPLED_STATES = 2**30
+
+
+def exact(
+    graph: RegionGraph,
+    energies: Sequence[ArrayLike],
+    beta: ArrayLike = 1.0,
+    evidence: Evidence = None,
+    throw: bool = True,
+    *,
+    memory: float = MEMORY,
+) -> Solution:
+    r"""Compute $Z = \sum_x e^{-\beta \sum h(x)}$ and all the marginals by a junction tree.
+
+    The arguments and the result are those of `solve`; the clusters of `graph` play no part. It
+    works under `jit` and `vmap`, and every field is differentiable to any order in `energies` and
+    `beta`. The sums run on the host in float64, so nothing of the tree is compiled.
+
+    A model whose tree needs more than `memory` bytes raises a `TooWideError` before any is taken.
+    Evidence that is not traced removes its variables from the tree.
+
+    >>> scopes, states, energies = jp.ising(jp.lattice((3, 3)), 0.4, 0.1)
+    >>> solution = jp.exact(jp.RegionGraph(scopes, states), energies)
+    >>> print(f"{solution.log_partition:.4f} {solution.marginals[4, 0]:.4f}")
+    7.4195 0.6965
+    """
+    structure = graph.structure
+    flat.check_marginals_fit(structure)
+    energies, beta, observed = checked_inputs(structure, energies, beta, evidence)
+    problem = planned(structure, evidence, memory)
+    weights, bad = log_weights(structure, energies, beta, observed)
+    numbers = statistics(problem, weights)
+    solution, fault = _solution(structure, energies, beta, *numbers, bad, throw and is_traced(bad))
+    return raise_fault(solution, fault) if throw and not is_traced(bad) else solution
+
+
+def sample(
+    graph: RegionGraph,
+    energies: Sequence[ArrayLike],
+    key: PRNGKeyArray,
+    samples: int,
+    beta: ArrayLike = 1.0,
+    evidence: Evidence = None,
+    throw: bool = True,
+    *,
+    memory: float = MEMORY,
+) -> Int[Array, "samples variable"]:
+    r"""Draw independent joint states with the probabilities $e^{-\beta \sum h(x)} / Z$, exactly.
+
+    The other arguments and the limit on the width are those of `exact`. Where that would fail
+    under `throw=False`, every state is -1.
+
+    >>> scopes, states, energies = jp.ising(jp.lattice((8, 8)), 0.3)
+    >>> jp.sample(jp.RegionGraph(scopes, states), energies, jax.random.key(0), 1000).shape
+    (1000, 64)
+    """
+    structure = graph.structure
+    most = MAX_SAMPLED_STATES // max(structure.variables, 1)
+    if not isinstance(samples, int | np.integer) or not 0 <= samples <= most:
+        raise ValueError(f"samples must be an int from 0 to {most} for this model, not {samples!r}")
+    inputs = checked_inputs(structure, energies, beta, evidence)
+    problem = planned(structure, evidence, memory)
+    weights, bad = log_weights(structure, *jax.lax.stop_gradient(inputs))
+
+    def on_tree(weights: np.ndarray, seed: np.ndarray) -> np.ndarray:
+        restriction, random = problem.restriction, np.random.default_rng(seed)
+        log_partition, states = draw(problem.plan, weights[restriction.entries], samples, random)
+        is_possible = np.isfinite(log_partition)
+        return restriction.whole_state(states) if is_possible else np.full_like(states, -1)
+
+    result = jax.ShapeDtypeStruct((samples, structure.variables), np.int32)
+    states = on_host(on_tree, result, weights, jax.random.bits(key, (4,), np.uint32))
+    return raise_fault(states, input_fault(bad, jnp.any(states[:1] < 0))) if throw else states
+
+
+def planned(structure: Structure, evidence: Evidence, memory: float) -> Problem:
+    """A problem whose plan has been found, so that one that is too wide is refused now."""
+    known = observations(None if is_traced(evidence) else evidence, structure.variables)
+    possible = flat.agreeing(structure, evidence_array(known, structure.states))
+    problem = Problem(structure, possible.tobytes(), memory)
+    problem.plan  # noqa: B018
+    return problem
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def log_weights(
+    structure: Structure,
+    energies: Energies,
+    beta: Float[Array, ""],
+    evidence: Int[Array, " variable"] | None,
+) -> tuple[Float[Array, " entry"], Bool[Array, ""]]:
+    """The flat vector of -βh, and whether the inputs are invalid, which forbids everything."""
+    bad = invalid(structure.states, energies, beta, evidence)
+    states = jnp.zeros(int(structure.states.sum()), beta.dtype)
+    if evidence is not None:
+        states = jnp.where(flat.agreeing(structure, evidence), states, jnp.inf)
+    energy = jnp.concatenate([*map(jnp.ravel, energies), states])
+    allowed = jnp.isfinite(energy) & ~bad
+    weights = -jnp.where(bad, 0, beta) * jnp.where(allowed, energy, 0)
+    return jnp.where(allowed, weights, -jnp.inf), bad
+
+
+@functools.partial(jax.jit, static_argnames=("structure", "throw"))
+def _solution(
+    structure: Structure,
+    energies: Energies,
+    beta: Float[Array, ""],
+    log_partition: Float[Array, ""],
+    entropy: Float[Array, ""],
+    marginals: Float[Array, " entry"],
+    bad: Bool[Array, ""],
+    throw: bool,
+) -> tuple[Solution, Int[Array, ""]]:
+    fault = input_fault(bad, ~jnp.isfinite(log_partition))
+    # Every value and every derivative reads `fault`, so none can be had without this check.
+    fault = raise_fault(fault, fault) if throw else fault
+    sound = fault == Fault.NONE
+    log_partition, entropy, marginals = (
+        differentiable_if(jnp.where(sound, value, 0), sound)
+        for value in (log_partition, entropy, marginals)
+    )
+    numbers = log_partition, entropy, marginals
+    return flat.solution(jnp, structure, energies, beta, *numbers, fault), fault

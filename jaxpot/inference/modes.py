@@ -1,0 +1,136 @@
+"""The most probable joint state."""
+
+from collections.abc import Sequence
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, Int
+
+from jaxpot.inference import flat
+from jaxpot.inference.automatic import Choice, region_graphs, structure_of
+from jaxpot.inference.decoding import State, decode, improve
+from jaxpot.inference.faults import input_fault, is_traced, raise_fault
+from jaxpot.inference.inputs import Evidence, checked_inputs
+from jaxpot.inference.junction.constant_axes import Narrowed
+from jaxpot.inference.junction.host import on_host
+from jaxpot.inference.junction.passes import max_product
+from jaxpot.inference.junction.plan import MEMORY, plan_for
+from jaxpot.inference.junction.queries import log_weights, planned
+from jaxpot.inference.max_product import max_beliefs
+from jaxpot.inference.simplify import Domains, simplify
+from jaxpot.inference.solution import IMPOSSIBLE
+from jaxpot.models.model import Model, total_energy
+from jaxpot.regions.elimination import TooWideError
+from jaxpot.regions.graph import RegionGraph
+from jaxpot.regions.structure import Structure
+
+
+class Mode(eqx.Module):
+    """One joint state of positive weight that agrees with the evidence.
+
+    Attributes:
+        state: the state of each variable.
+        energy: the sum of the energies there, which is minus the logarithm of its weight.
+        exact: whether a junction tree proved that no state is more probable.
+    """
+
+    state: Int[Array, " variable"]
+    energy: Float[Array, ""]
+    exact: bool = eqx.field(static=True)
+
+
+def most_probable(
+    graph: RegionGraph,
+    energies: Sequence[ArrayLike],
+    evidence: Evidence = None,
+    throw: bool = True,
+    *,
+    memory: float = MEMORY,
+) -> Mode:
+    r"""Find the joint state of least energy, $\arg\min_x \sum h(x)$.
+
+    Where a junction tree fits in `memory` bytes it is exact, and works under `jit` and `vmap`.
+    Otherwise max-product on the regions of `graph` guides a search, which needs concrete arrays.
+    Under `throw=False`, impossible evidence gives the state -1 and the energy inf.
+
+    >>> scopes, states, energies = jp.ising(jp.lattice(4), -1.0)
+    >>> mode = jp.most_probable(jp.RegionGraph(scopes, states), energies, evidence={0: 1})
+    >>> print(mode.state, mode.energy)
+    [1 0 1 0] -3.0
+    """
+    structure = graph.structure
+    energies, beta, observed = checked_inputs(structure, energies, 1.0, evidence)
+    weights, bad = log_weights(structure, jax.lax.stop_gradient(energies), beta, observed)
+    try:
+        problem = planned(structure, evidence, memory)
+    except TooWideError:
+        if is_traced(weights):
+            raise
+        problem = None
+
+    def search(weights: np.ndarray) -> State:
+        if problem is None:
+            state = _by_max_product(graph, weights.astype(np.float64))
+        else:
+            restriction = problem.restriction
+            best, state = max_product(problem.plan, weights[restriction.entries])
+            state = restriction.whole_state(state) if np.isfinite(best) else None
+        return np.full(structure.variables, -1) if state is None else state
+
+    state = on_host(search, jax.ShapeDtypeStruct((structure.variables,), np.int32), weights)
+    failed = jnp.any(state < 0)
+    state = raise_fault(state, input_fault(bad, failed)) if throw else state
+    energy = jnp.where(failed, jnp.inf, total_energy(structure.scopes, energies, state))
+    return Mode(state, energy.astype(beta.dtype), exact=problem is not None)
+
+
+def infer_most_probable(model: Model, clusters: Choice = None, *, memory: float = MEMORY) -> Mode:
+    """Find the most probable joint state of a model with its evidence, as `infer` would.
+
+    It is exact where a junction tree fits in `memory` bytes. Otherwise, or if `clusters` are
+    given, max-product on the regions guides a search. The result holds NumPy arrays.
+
+    >>> model = jp.Model(*jp.ising(jp.lattice(4), -1.0), evidence={0: 1})
+    >>> print(jp.infer_most_probable(model).state)
+    [1 0 1 0]
+    """
+    reduced = simplify(structure_of(model), model.energies, model.evidence)
+    if reduced is None:
+        raise ValueError(IMPOSSIBLE)
+    narrowed = Narrowed(reduced.structure, reduced.log_weights)
+    try:
+        plan = plan_for(narrowed.structure, memory) if clusters is None else None
+    except TooWideError:
+        plan = None
+    if plan is None:
+        with jax.enable_x64(True):
+            graph = next(region_graphs(reduced.structure, clusters))
+            state = _by_max_product(graph, reduced.log_weights)
+    else:
+        best, state = max_product(plan, narrowed.log_weights)
+        state = state if best > -np.inf else None
+    if state is None:
+        raise ValueError(IMPOSSIBLE)
+    state = reduced.restriction.whole_state(state.astype(np.int64))
+    return Mode(state, np.float64(model.energy(state)), exact=plan is not None)  # pyright: ignore
+
+
+def _by_max_product(graph: RegionGraph, weights: Float[np.ndarray, " entry"]) -> State | None:
+    structure = graph.structure
+    energies = flat.tables(structure, -weights)
+    possible = weights[flat.table_starts(structure)[-1] :] > -np.inf
+    domains = Domains(structure, energies)
+    if not possible.any() or not domains.start(possible):
+        return None
+    left = flat.padded_states(structure, np.isfinite(weights))
+    evidence = np.where(left.sum(axis=1) == 1, left.argmax(axis=1), -1)
+    try:
+        scopes, beliefs = max_beliefs(graph, energies, evidence=evidence)
+    except ValueError as error:
+        if str(error) != IMPOSSIBLE:
+            raise
+        return None
+    state = decode(Structure(scopes, structure.states), beliefs, domains)
+    return None if state is None else improve(structure, weights, state)
