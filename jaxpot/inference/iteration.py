@@ -13,8 +13,9 @@ from jaxpot.inference.scaling import Scaled
 from jaxpot.inference.sweep import Beliefs
 from jaxpot.regions.blocks import Block
 from jaxpot.regions.operators import Operators, Slots
+from jaxpot.regions.reductions import keep
 
-# A test costs about as much as a sweep, so it is made once in this many.
+# A test costs about as much as a sweep, so it is made once in this many, or less often.
 STRIDE = 4
 
 
@@ -60,7 +61,15 @@ def begin(problem: Problem, flux: Slots, step_size: Array, hopeless: Bool[Array,
     )
 
 
-def stride(problem: Problem, run: Run) -> tuple[Run, Beliefs]:
+def sweeps_to_go(run: Run) -> Int[Array, ""]:
+    """A stride that is unlikely to overshoot: a sweep seldom does better than halve the residual."""
+    halvings = jnp.nan_to_num(jnp.log2(run.residual / run.tol))
+    return jnp.clip(1.5 * halvings, STRIDE, 4 * STRIDE).astype(jnp.int32)
+
+
+def stride(
+    problem: Problem, run: Run, sweeps: Int[Array, ""] | int = STRIDE
+) -> tuple[Run, Beliefs]:
     """A few sweeps, the last with the test. A converged run keeps the flux that was tested."""
     operators, (potential, _, largest_energy, _) = problem.operators, problem.scaled
 
@@ -71,22 +80,27 @@ def stride(problem: Problem, run: Run) -> tuple[Run, Beliefs]:
         return advance(flux, sweep.beliefs(operators, potential, flux), run.step_size)
 
     # The start itself is tested, since a warm one may need no more.
-    untested = jnp.where(run.steps > 0, jnp.minimum(STRIDE - 1, problem.max_steps - run.steps), 0)
-    flux = lax.fori_loop(jnp.zeros_like(untested), untested, bare, run.flux)
+    untested = jnp.where(run.steps > 0, jnp.minimum(sweeps - 1, problem.max_steps - run.steps), 0)
+    calm = run.residual <= run.tol
+    flux = lax.cond(calm, lambda: anchored(operators, run), lambda: run.flux)
+    flux = lax.fori_loop(jnp.zeros_like(untested), untested, bare, flux)
     state = sweep.beliefs(operators, potential, flux)
     residual = sweep.residual(operators, state).astype(run.residual.dtype)
-    calm = (jnp.maximum(residual, run.residual) <= run.tol) & (untested == STRIDE - 1)
-    elapsed = STRIDE * run.step_size
-    converged = calm & ~still_rising(run.log_marginals, state.log_marginals, elapsed, run.tol)
+    log_marginals = keep(state.log_marginals)
+    converged = lax.cond(
+        calm & (residual <= run.tol) & (untested == STRIDE - 1),
+        lambda: ~still_rising(run.log_marginals, log_marginals, STRIDE * run.step_size, run.tol),
+        lambda: jnp.array(False),
+    )
     steps = run.steps + untested
     spent = (steps >= problem.max_steps) | ~jnp.isfinite(residual)
     moves = ~converged & ~spent
-    onward = advance(_anchored(operators, flux, state), state, run.step_size)
+    onward = advance(flux, state, run.step_size)
     flux = jax.tree.map(lambda new, old: jnp.where(moves, new, old), onward, flux)
     return (
         Run(
             flux,
-            state.log_marginals,
+            log_marginals,
             residual,
             converged,
             steps + moves,
@@ -111,7 +125,8 @@ def still_rising(
 
 
 def allow_for_rounding(problem: Problem, run: Run) -> Run:
-    """Raise the tolerance to the rounding error of the numbers that make up the beliefs."""
+    """Anchor the flux, and raise the tolerance to the rounding error that is left."""
+    run = run._replace(flux=anchored(problem.operators, run))
     weighted = (
         jnp.exp(marginal) * jnp.abs(flux)
         for marginal, flux in zip(run.log_marginals, run.flux, strict=True)
@@ -121,12 +136,12 @@ def allow_for_rounding(problem: Problem, run: Run) -> Run:
     return run._replace(tol=jnp.clip(jnp.finfo(run.tol.dtype).eps * size, *problem.tolerances))
 
 
-def _anchored(operators: Operators, flux: Slots, state: Beliefs) -> Slots:
+def anchored(operators: Operators, run: Run) -> Slots:
     """The same flux up to constants, near 0 on the probable states, where digits matter."""
 
     def anchor(block: Block, part: Array, marginal: Array) -> Array:
         means = block.slot_sums(jnp.exp(marginal) * part)
         # Rounded, so that a settled flux is left exactly as it is.
-        return part - block.fill_slots(sweep.keep(jnp.round(means * 64) / 64))
+        return part - block.fill_slots(keep(jnp.round(means * 64) / 64))
 
-    return operators.each_outer(anchor, flux, state.log_marginals)
+    return operators.each_outer(anchor, run.flux, run.log_marginals)

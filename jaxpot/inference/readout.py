@@ -9,7 +9,7 @@ from jaxpot.inference import sweep
 from jaxpot.inference.faults import Fault
 from jaxpot.inference.inputs import Energies
 from jaxpot.regions.operators import Operators, Tables
-from jaxpot.regions.terms import Terms
+from jaxpot.regions.terms import Terms, factor_first, factor_last
 
 
 def thermodynamics(
@@ -28,9 +28,8 @@ def thermodynamics(
         filler = jnp.where(invalid, jnp.nan, void).astype(beta.dtype)
         return jnp.where(impossible | invalid, filler, value)
 
-    *tables, marginals = terms.marginals(
-        beliefs, [*energies, jnp.zeros(terms.shapes[-1], beta.dtype)]
-    )
+    like = [*map(factor_last, energies), jnp.zeros(terms.shapes[-1], beta.dtype)]
+    *tables, marginals = map(factor_first, terms.marginals(beliefs, like))
     tables = [table if table.ndim > 1 else jnp.ones_like(table) for table in tables]
     finite = (jnp.where(jnp.isfinite(table), table, 0) for table in energies)
     # At beta = 0 the free energy is infinite, which must not spoil the other derivatives.

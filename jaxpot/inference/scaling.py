@@ -9,7 +9,8 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxpot.inference.inputs import Energies
 from jaxpot.regions.operators import Operators, Tables
-from jaxpot.regions.terms import Terms
+from jaxpot.regions.reductions import keep
+from jaxpot.regions.terms import Terms, factor_last
 
 
 class Scaled(NamedTuple):
@@ -46,15 +47,15 @@ def scale(
     dtype = beta.dtype
     scaled, constant, impossible = [], jnp.zeros((), dtype), jnp.array(False)
     for table in energies:
-        table, least = _from_least(table, beta)
+        table, least = _from_least(factor_last(table), beta)
         scaled.append(table)
         constant += beta * jnp.sum(jnp.where(jnp.isfinite(least), least, 0))
         impossible |= jnp.any(jnp.isinf(least))
     unary = jnp.zeros(terms.shapes[-1], dtype)
     if evidence is not None:
-        seen = evidence[:, None]
-        unary = jnp.where((seen < 0) | (seen == jnp.arange(unary.shape[1])), unary, jnp.inf)
-    tables = terms.add_to(operators.zero_tables(dtype), [*scaled, unary])
+        agrees = evidence == jnp.arange(len(unary))[:, None]
+        unary = jnp.where((evidence < 0) | agrees, unary, jnp.inf)
+    tables = keep(terms.add_to(operators.zero_tables(dtype), [*keep(scaled), unary]))
     # Beyond the root of the largest float, an energy is as good as infinite.
     limit = float(jnp.finfo(dtype).max) ** 0.5
     finite = [jnp.max(jnp.where(table < limit, table, 0)) for table in tables]
@@ -70,7 +71,7 @@ def _from_least(table: Array, beta: Array) -> tuple[Array, Array]:
     """β(h - h*) and h*, for each factor's most probable energy h*, which is inf if it has none."""
     allowed = jnp.isfinite(table)
     sign = jnp.where(beta < 0, -1, 1)
-    axes = tuple(range(1, table.ndim))
+    axes = tuple(range(table.ndim - 1))
     least = sign * jnp.min(
         jnp.where(allowed, sign * table, jnp.inf), axes, keepdims=True, initial=jnp.inf
     )

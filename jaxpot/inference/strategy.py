@@ -6,7 +6,7 @@ from jax import lax
 from jaxtyping import Array
 
 from jaxpot.inference import anderson, double_loop, sweep
-from jaxpot.inference.iteration import Problem, Run, allow_for_rounding, stride
+from jaxpot.inference.iteration import Problem, Run, allow_for_rounding, stride, sweeps_to_go
 from jaxpot.regions.operators import Slots
 
 ROUND = 64
@@ -24,7 +24,7 @@ def diffuse_while_it_helps(problem: Problem, run: Run) -> Run:
         before = carry[0]
         run = lax.while_loop(
             lambda run: run.unfinished & (run.steps < before.steps + ROUND),
-            lambda run: stride(problem, run)[0],
+            lambda run: stride(problem, run, sweeps_to_go(run))[0],
             before,
         )
         return lax.cond(run.unfinished, review, lambda _, run: (run, jnp.array(False)), before, run)

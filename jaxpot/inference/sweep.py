@@ -103,8 +103,8 @@ def advance(
 
 
 def largest(arrays: Iterable[Array]) -> Float[Array, ""]:
-    """The largest entry, at least 0. Any NaN gives NaN or inf, either of which fails `<= tol`."""
-    tops = [jnp.max(jnp.where(jnp.isnan(array), jnp.inf, array), initial=0) for array in arrays]
+    """The largest entry, at least 0, or NaN if there is one."""
+    tops = [jnp.max(array, initial=0) for array in arrays]
     return jnp.max(jnp.stack(tops)) if tops else jnp.zeros((), jnp.float32)
 
 
@@ -114,11 +114,8 @@ def total(arrays: Iterable[Array]) -> Float[Array, ""]:
 
 def residual(operators: Operators, state: Beliefs) -> Float[Array, ""]:
     """The largest total variation between a belief and the marginal of a region above it."""
-
-    def distances(block: Block, below: Array, marginal: Array) -> Array:
-        return block.slot_sums(jnp.abs(jnp.exp(below) - jnp.exp(marginal)))
-
-    return largest(operators.each_outer(distances, state.log_below, state.log_marginals)) / 2
+    pairs = zip(operators.outer, state.log_below, state.log_marginals, strict=True)
+    return largest(block.variations(below, marginal) for block, below, marginal in pairs)
 
 
 def readout(state: Beliefs) -> tuple[Float[Array, ""], Tables]:

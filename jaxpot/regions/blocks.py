@@ -24,7 +24,8 @@ class Block(eqx.Module):
 
     Attributes:
         counting: the counting number of each region.
-        source: for each slot entry, its place in the joined tables of the inner regions.
+        source: for each slot entry, its place in the joined tables of the inner regions. Padding
+            points just past their end.
     """
 
     counting: eqx.AbstractVar[Int[Array, " region"]]
@@ -34,6 +35,11 @@ class Block(eqx.Module):
     @abc.abstractmethod
     def shape(self) -> tuple[int, ...]:
         """The shape of the array that holds the tables."""
+
+    @property
+    @abc.abstractmethod
+    def is_padded(self) -> bool:
+        """Whether some slot entries belong to no pair."""
 
     @abc.abstractmethod
     def total(self, tables: Array, how: Reduction) -> Array:
@@ -75,6 +81,10 @@ class Block(eqx.Module):
     def first_entries(self) -> Bool[Array, "*slots"]:
         """Marks the first entry of each slot."""
 
+    @abc.abstractmethod
+    def variations(self, log_first: Array, log_second: Array) -> Array:
+        """Total variations between two laws on each slot, or the largest of them by region."""
+
     def slot_mobius(self, dtype: DTypeLike) -> Array:
         r"""$\mu(a, e) = -\sum_{e \subseteq b \subset a} \mu(b, e)$, on every entry of each slot."""
         first = self.pad(self.first_entries().astype(dtype))
@@ -99,6 +109,10 @@ class DenseBlock(Block):
     @property
     def shape(self) -> tuple[int, ...]:
         return (*self.states, len(self.counting))
+
+    @property
+    def is_padded(self) -> bool:
+        return self.present is not None
 
     def total(self, tables: Array, how: Reduction) -> Array:
         return keep(reduce_axis(tables.reshape(-1, self.shape[-1]), 0, how)[0])
@@ -144,6 +158,17 @@ class DenseBlock(Block):
         first = [np.arange(math.prod(kept_shape(self.states, slot))) == 0 for slot in self.slots]
         return jnp.broadcast_to(np.concatenate(first)[:, None], self.source.shape)
 
+    def variations(self, log_first: Array, log_second: Array) -> Array:
+        def variation(first: Array, second: Array) -> Array:
+            first, second = (table.reshape(-1, self.shape[-1]) for table in (first, second))
+            # Two laws on two states differ as much in one as in the other.
+            if len(first) == 2:
+                return jnp.abs(jnp.exp(first[0]) - jnp.exp(second[0]))
+            return reduce_axis(jnp.abs(jnp.exp(first) - jnp.exp(second)), 0, "sum")[0] / 2
+
+        each = map(variation, self._split(log_first), self._split(log_second))
+        return keep(functools.reduce(jnp.maximum, each))
+
     def _slot_shape(self, slot: int) -> tuple[int, ...]:
         return (*kept_shape(self.states, slot), self.shape[-1])
 
@@ -177,6 +202,10 @@ class FlatBlock(Block):
     @property
     def shape(self) -> tuple[int, ...]:
         return self.region_of_entry.segment.shape
+
+    @property
+    def is_padded(self) -> bool:
+        return False
 
     def total(self, tables: Array, how: Reduction) -> Array:
         return self.region_of_entry.reduce(tables, how)
@@ -214,6 +243,9 @@ class FlatBlock(Block):
 
     def first_entries(self) -> Bool[Array, " slot_entry"]:
         return jnp.diff(self.slot_of_slot_entry.segment, prepend=-1) > 0
+
+    def variations(self, log_first: Array, log_second: Array) -> Array:
+        return self.slot_sums(keep(jnp.abs(jnp.exp(log_first) - jnp.exp(log_second)))) / 2
 
 
 def kept_shape(states: tuple[int, ...], axes: int) -> tuple[int, ...]:

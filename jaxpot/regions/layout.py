@@ -12,13 +12,15 @@ from jaxpot.regions import sets
 from jaxpot.regions.blocks import Block, DenseBlock, FlatBlock, kept_shape, reduction_plan
 from jaxpot.regions.operators import Operators
 from jaxpot.regions.poset import Poset
-from jaxpot.regions.reductions import Segments, indices, segment_sum
+from jaxpot.regions.reductions import Segments, indices, sums_by_target
 from jaxpot.regions.sets import offsets, ragged
 
 # Dense blocks run several times faster than flat ones, but each adds code to compile. They get
 # this many reductions in all, and need enough regions to fill a vector register.
 DENSE_REDUCTIONS = 48
 DENSE_REGIONS = 8
+# Beside others of its level, a block is worth its code only with this much work, and this share.
+DENSE_WORK, DENSE_SHARE = 2**13, 0.02
 MAX_LINKS = 2**28
 
 LEAF, MIDDLE, TOP = range(3)
@@ -51,6 +53,7 @@ class Layout:
             )
             self.stride[regions] = 1 if flat else len(regions)
         self.sizes = np.array([poset.entries[group.regions].sum() for group in self.groups], int)
+        self.levels = np.array([group.level for group in self.groups], int)
 
     def places(self, regions: np.ndarray, entries: np.ndarray) -> np.ndarray:
         """Where these entries of these regions are, in the flattened tables of their blocks."""
@@ -83,35 +86,34 @@ class Layout:
         return tuple(np.concatenate(columns, axis=1))
 
     def operators(self) -> Operators:
-        levels = np.array([group.level for group in self.groups], int)
-        nowhere = int(self.sizes[levels < TOP].sum())
         blocks, targets = [], [np.zeros(0, np.int32)]
         for number, group in enumerate(self.groups):
             pairs = np.flatnonzero(self.block[self.poset.pairs.outer] == number)
             build = self._flat_block if group.slots is None else self._dense_block
             block, source = build(group, pairs)
             blocks.append(block)
-            targets.append(np.where(source < 0, nowhere, source).ravel())
-        return Operators(
-            tuple(blocks),
-            segment_sum(np.concatenate(targets), nowhere),
-            inner_count=int((levels < TOP).sum()),
-            first_outer=int((levels == LEAF).sum()),
+            targets.append(source.ravel())
+        target, inner = np.concatenate(targets), self.sizes[self.levels < TOP]
+        inflows = (
+            sums_by_target(target - int(start), int(size))
+            for start, size in zip(offsets(inner), inner, strict=True)
         )
+        return Operators(tuple(blocks), tuple(inflows), int((self.levels == LEAF).sum()))
 
     def _dense_block(self, group: Group, pairs: np.ndarray) -> tuple[Block, np.ndarray]:
         shapes, shape_of = self.poset.shapes
         states, slots = shapes[shape_of[group.regions[0]]], group.slots or ()
         outer, inner, axes = self.poset.pairs.where(pairs)
         lengths = np.array([math.prod(kept_shape(states, slot)) for slot in slots], int)
-        source = np.full((lengths.sum(), len(group.regions)), -1, np.int32)
+        padding = self.sizes[self.levels < TOP].sum()
+        source = np.full((lengths.sum(), len(group.regions)), padding, np.int32)
         for slot, first, length in zip(slots, offsets(lengths), lengths, strict=True):
             here = axes == slot
             places = self.joined_places(inner[here], np.arange(length)[:, None])
             source[first : first + length, self.position[outer[here]]] = places
-        present = None if (source >= 0).all() else jax.device_put(source >= 0)
+        present = None if (source < padding).all() else jax.device_put(source < padding)
         counting = indices(self.poset.counting[group.regions])
-        return DenseBlock(counting, indices(np.maximum(source, 0)), present, states, slots), source
+        return DenseBlock(counting, indices(source), present, states, slots), source
 
     def _flat_block(self, group: Group, pairs: np.ndarray) -> tuple[Block, np.ndarray]:
         entries = self.poset.entries
@@ -191,8 +193,9 @@ def _groups(poset: Poset) -> Iterator[Group]:
     flat, reductions = np.ones(len(poset), bool), 0
     for chosen in np.argsort(-work, kind="stable")[:8]:
         regions = np.flatnonzero(kind == chosen)
-        # A block with a small share of the work is not worth its code, if a flat one must exist.
-        if len(regions) < DENSE_REGIONS or work[chosen] < 0.01 * work[chosen % 3 :: 3].sum():
+        level_work = work[chosen % 3 :: 3].sum()
+        wanted = min(level_work, max(DENSE_WORK, DENSE_SHARE * level_work))
+        if len(regions) < DENSE_REGIONS or work[chosen] < wanted:
             continue
         used = axes[kind[outer] == chosen]
         slots = tuple(np.unique(used).tolist())

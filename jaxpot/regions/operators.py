@@ -1,12 +1,10 @@
 """The operators δ, d and ζ, which move tables between regions."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import final
 
 import equinox as eqx
 import jax.numpy as jnp
-import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
@@ -28,9 +26,12 @@ class Operators(eqx.Module):
     """
 
     blocks: tuple[Block, ...]
-    gather_inflow: PaddedSum | ScatteredSum
-    inner_count: int = eqx.field(static=True)
+    inflows: tuple[PaddedSum | ScatteredSum, ...]
     first_outer: int = eqx.field(static=True)
+
+    @property
+    def inner_count(self) -> int:
+        return len(self.inflows)
 
     @property
     def inner(self) -> tuple[Block, ...]:
@@ -57,18 +58,24 @@ class Operators(eqx.Module):
 
     def below(self, tables: Sequence[Array]) -> Slots:
         """The table of b, in the slot of each pair a ⊃ b. Only the inner blocks are read."""
-        joined = keep(join(tables[: self.inner_count]))
-        return self.each_outer(lambda block: keep(block.pad(take(joined, block.source))))
+        if not self.outer:
+            return ()
+        inner = list(tables[: self.inner_count])
+        if any(block.is_padded for block in self.outer):
+            inner.append(jnp.zeros(1, inner[0].dtype))
+        joined = keep(join(inner))
+        return self.each_outer(lambda block: keep(take(joined, block.source)))
 
     def add_inflow(self, tables: Tables, slots: Slots) -> Tables:
         r"""$u_b + \sum_{a \supset b} \varphi_{ab}$."""
         if not slots:
             return tables
-        inner = tables[: self.inner_count]
-        sums = keep(join(inner) + self.gather_inflow(keep(join(slots))))
-        parts = jnp.split(sums, np.cumsum([math.prod(block.shape) for block in self.inner])[:-1])
-        shapes = (block.shape for block in self.inner)
-        return (*map(jnp.reshape, parts, shapes), *tables[self.inner_count :])
+        joined = keep(join(slots))
+        sums = (
+            keep(table.ravel() + inflow(joined)).reshape(table.shape)
+            for table, inflow in zip(tables, self.inflows, strict=False)
+        )
+        return (*sums, *tables[self.inner_count :])
 
     def add_spread(self, tables: Tables, slots: Slots) -> Tables:
         r"""$u_a + \sum_{b \subset a} \varphi_{ab}$."""

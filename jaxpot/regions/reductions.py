@@ -113,32 +113,39 @@ class Segments(eqx.Module):
 
 @final
 class PaddedSum(eqx.Module):
-    """Sums over short segments of similar lengths, as gathers. Padding has the index -1."""
+    """Sums of chosen places, as gathers, for sums of few terms. Padding has the index -1."""
 
-    places: Int[Array, "width segment"]
+    places: Int[Array, "width sum"]
 
-    def __call__(self, values: Float[Array, " place"]) -> Float[Array, " segment"]:
-        terms = (jnp.where(row < 0, 0, take(values, jnp.maximum(row, 0))) for row in self.places)
+    def __call__(self, values: Float[Array, " place"]) -> Float[Array, " sum"]:
+        # A product, since XLA does not vectorise a gather under `where`.
+        terms = (
+            (row >= 0).astype(values.dtype) * take(values, jnp.abs(row)) for row in self.places
+        )
         return functools.reduce(jnp.add, terms)
 
 
 @final
 class ScatteredSum(eqx.Module):
-    """Sums over any segments. The last one collects the places that belong nowhere."""
+    """Sums of chosen places, or of all of them, for sums of any numbers of terms."""
 
+    places: Int[Array, " term"] | None
     segments: Segments
 
-    def __call__(self, values: Float[Array, " place"]) -> Float[Array, " segment"]:
-        return self.segments.reduce(values, "sum")[:-1]
+    def __call__(self, values: Float[Array, " place"]) -> Float[Array, " sum"]:
+        terms = values if self.places is None else keep(take(values, self.places))
+        return self.segments.reduce(terms, "sum")
 
 
-def segment_sum(segment: Int[np.ndarray, " place"], count: int) -> PaddedSum | ScatteredSum:
-    """The faster way to sum by segment. Places whose segment is `count` are left out."""
-    lengths = np.bincount(segment, minlength=count + 1)[:count]
+def sums_by_target(target: Int[np.ndarray, " place"], count: int) -> PaddedSum | ScatteredSum:
+    """The faster way to add each place to its target. Targets outside `range(count)` are skipped."""
+    places = np.flatnonzero((target >= 0) & (target < count))
+    chosen = target[places]
+    lengths = np.bincount(chosen, minlength=count)
     width = lengths.max(initial=0)
-    if not 0 < width <= UNROLL or width * count > 1.5 * len(segment):
-        return ScatteredSum(Segments(segment, count + 1))
-    order = np.argsort(segment, kind="stable").astype(np.int32)
-    starts = offsets(lengths)
+    if not 0 < width <= UNROLL or width * count > 1.5 * len(chosen):
+        everywhere = len(places) == len(target)
+        return ScatteredSum(None if everywhere else indices(places), Segments(chosen, count))
+    order, starts = places[np.argsort(chosen, kind="stable")], offsets(lengths)
     rows = [np.where(k < lengths, order.take(starts + k, mode="clip"), -1) for k in range(width)]
     return PaddedSum(indices(np.stack(rows)))

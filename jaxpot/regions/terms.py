@@ -8,12 +8,12 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Int
+from jaxtyping import Array, Float, Int
 
 from jaxpot.regions import sets
 from jaxpot.regions.layout import Layout, c_strides, check_links, sub_entries
 from jaxpot.regions.operators import Tables, join
-from jaxpot.regions.reductions import add_at, indices, take
+from jaxpot.regions.reductions import add_at, indices, keep, take
 
 # Factors that sit alike in a dense block move as whole tables, if they fill this many entries.
 # The others move entry by entry, in one operation per block.
@@ -36,9 +36,10 @@ class Bulk(eqx.Module):
 
     def add_to(self, tables: Array, terms: Array) -> Array:
         # The table of variables is padded to the most states.
-        terms = terms[:, *(slice(tables.shape[axis]) for axis in self.axes)]
-        terms = terms if self.factors is None else take(terms, self.factors)
-        terms = terms.transpose(*(1 + np.argsort(self.axes)), 0)
+        terms = terms[tuple(slice(tables.shape[axis]) for axis in self.axes)]
+        if self.factors is not None:
+            terms = terms.at[..., self.factors].get(mode="promise_in_bounds")
+        terms = terms.transpose(*np.argsort(self.axes), -1)
         terms = jnp.expand_dims(terms, sorted(set(range(tables.ndim - 1)) - set(self.axes)))
         if self.regions is None:
             return tables + terms
@@ -49,8 +50,8 @@ class Bulk(eqx.Module):
 class Terms(eqx.Module):
     """The linear map that stores each factor in the smallest region that holds it.
 
-    After the model's own groups comes one more, a table (variable, most states), through which
-    evidence goes in and the variables' marginals come out.
+    Its tables are (*states, factor). After the model's own groups comes one more, a table (most
+    states, variable), through which evidence goes in and the variables' marginals come out.
     """
 
     bulk: tuple[Bulk, ...]
@@ -64,7 +65,8 @@ class Terms(eqx.Module):
         scopes = [*structure.scopes, np.arange(structure.variables)[:, None]]
         most = int(structure.states.max(initial=1))
         check_links(structure.variables * most)
-        self.shapes = (*structure.table_shapes, (structure.variables, most))
+        shapes = (*structure.table_shapes, (structure.variables, most))
+        self.shapes = tuple((*shape[1:], shape[0]) for shape in shapes)
         hosts = _smallest_holders(poset.regions, poset.family(scopes))
         dense = np.array([group.slots is not None for group in layout.groups], bool)
         bulk, loose_groups, offset = [], [], 0
@@ -108,6 +110,15 @@ class Terms(eqx.Module):
         """The transpose of `add_to`: the marginal of each factor's region on that factor."""
         zeros = tuple(map(jnp.zeros_like, beliefs))
         return jax.linear_transpose(lambda terms: self.add_to(zeros, terms), list(like))(beliefs)[0]
+
+
+def factor_last(tables: Float[Array, "factor *states"]) -> Float[Array, "*states factor"]:
+    # On its own a transpose is a library call, several times faster than in a fused loop.
+    return keep(jnp.moveaxis(keep(tables), 0, -1))
+
+
+def factor_first(tables: Float[Array, "*states factor"]) -> Float[Array, "factor *states"]:
+    return keep(jnp.moveaxis(keep(tables), -1, 0))
 
 
 def _smallest_holders(regions: sets.Family, factors: sets.Family) -> sets.Inclusions:
@@ -166,8 +177,8 @@ def _loose(
         number, block = divmod(int(kind), len(layout.groups))
         some = factors[kinds == kind]
         strides = np.zeros((len(some), len(shapes[number])), int)
-        np.put_along_axis(strides, axes[some], group_strides[:, 1:], axis=1)
-        read = some[:, None] * group_strides[0, 0] + sub_entries(shapes[number], strides)
+        np.put_along_axis(strides, axes[some], group_strides[:, :-1], axis=1)
+        read = some[:, None] + sub_entries(shapes[number], strides)
         written = layout.places(host[some, None], np.arange(read.shape[1]))
         moves.append((block, (read.ravel(), written.ravel())))
     return moves
