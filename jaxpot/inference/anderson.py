@@ -16,7 +16,7 @@ class History(NamedTuple):
 
     iterates: tuple[Float[Array, "memory ..."], ...]
     residuals: tuple[Float[Array, "memory ..."], ...]
-    count: Int[Array, ""]  # pyright: ignore[reportIncompatibleMethodOverride]
+    stored: Int[Array, ""]
 
 
 def empty_history(like: Slots) -> History:
@@ -37,7 +37,7 @@ def extrapolate(history: History, iterate: Slots, residual: Slots) -> tuple[Slot
         for rows, new in zip(differences, residual, strict=True)
     )
     norms = jnp.sqrt(jnp.diagonal(gram))
-    scale = jnp.where((jnp.arange(MEMORY) < history.count) & (norms > 0), 1 / norms, 0)
+    scale = jnp.where((jnp.arange(MEMORY) < history.stored) & (norms > 0), 1 / norms, 0)
     ridge = 16 * jnp.finfo(norms.dtype).eps * jnp.eye(MEMORY, dtype=norms.dtype)
     weights = scale * jnp.linalg.solve(scale[:, None] * gram * scale + ridge, -scale * pull)
     weights = jnp.where(jnp.isfinite(weights).all(), weights, 0)
@@ -46,9 +46,9 @@ def extrapolate(history: History, iterate: Slots, residual: Slots) -> tuple[Slot
         for ring, new in zip(history.iterates, iterate, strict=True)
     )
 
-    def stored(rings: tuple[Array, ...], parts: Slots) -> tuple[Array, ...]:
-        place = history.count % MEMORY
+    def store(rings: tuple[Array, ...], parts: Slots) -> tuple[Array, ...]:
+        place = history.stored % MEMORY
         return tuple(ring.at[place].set(part) for ring, part in zip(rings, parts, strict=True))
 
-    rings = stored(history.iterates, iterate), stored(history.residuals, residual)
-    return mixed, History(*rings, history.count + 1)
+    rings = store(history.iterates, iterate), store(history.residuals, residual)
+    return mixed, History(*rings, history.stored + 1)

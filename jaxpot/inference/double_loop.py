@@ -2,6 +2,7 @@
 
 Each concave entropy (c_b < 0) is replaced by its tangent at q_b. The inner loop minimises that
 convex bound, with multipliers λ_ab that hold each maximal region a to the regions b inside it.
+The outer loop then moves q to the minimum.
 """
 
 from typing import NamedTuple
@@ -10,73 +11,94 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int
 
+from jaxpot.inference import sweep
 from jaxpot.inference.scaling import is_forbidden
+from jaxpot.regions.blocks import Block
 from jaxpot.regions.operators import Operators, Slots, Tables
+from jaxpot.regions.reductions import choose
 
-INNER_SWEEPS = 2
+# The inner loop has done enough once its error is this share of the move that it proposes.
+INNER_ACCURACY = 0.3
 
 
 class Bound(NamedTuple):
+    """The multipliers λ, and ln q on the inner regions, with 0 on forbidden entries."""
+
     multipliers: Slots
     log_anchor: Tables
 
 
 def first_bound(operators: Operators, potential: Tables, multipliers: Slots) -> Bound:
-    return Bound(
-        _on_maximal(operators, multipliers),
-        tuple(map(jnp.zeros_like, potential[: operators.inner_count])),
-    )
+    uniform = tuple(map(jnp.zeros_like, potential[: operators.inner_count]))
+    return Bound(_on_maximal(operators, multipliers), uniform)
 
 
 def descend(operators: Operators, potential: Tables, bound: Bound, sweeps: Int[Array, ""]) -> Bound:
-    ones = _on_maximal(operators, tuple(map(jnp.ones_like, bound.multipliers)))
     zeros = tuple(map(jnp.zeros_like, potential))
-    holders = operators.add_inflow(zeros, ones)
-    # Each of a region's slots moves at once, so each may take only its share of a full step.
-    shares = operators.each_outer(
-        lambda block, one: 1 / block.total(jnp.broadcast_to(block.spread(one), block.shape), "max"),
-        operators.each_outer(lambda block, part: block.pad(jnp.ones_like(part)), ones),
+    ones = operators.each_outer(
+        lambda block, part: block.pad(jnp.ones_like(part)), bound.multipliers
+    )
+    holders = operators.add_inflow(zeros, _on_maximal(operators, ones))
+    # All k slots of a region move at once, which is stable for steps below 2 / k.
+    slot_counts = operators.each_outer(
+        lambda block, one: block.total(jnp.broadcast_to(block.spread(one), block.shape), "max"),
+        ones,
     )
 
-    def sweep(number: Array, bound: Bound) -> Bound:
-        energies = operators.add_spread(potential, tuple(-part for part in bound.multipliers))
-        marginals = []
-        for block, energy in zip(operators.outer, energies[operators.first_outer :], strict=True):
-            slots, total = block.marginals(-energy, "logsumexp")
-            marginals.append(slots - block.on_slots(total))
-        alive = [~is_forbidden(-marginal) for marginal in marginals]
-        cavities = [
-            jnp.where(a, m - l, 0)
-            for a, m, l in zip(alive, marginals, bound.multipliers, strict=True)
-        ]
-        sums = operators.add_inflow(zeros, _on_maximal(operators, tuple(cavities)))
-        log_beliefs = []
-        for block, own, summed, count, anchor in zip(
-            operators.inner, potential, sums, holders, bound.log_anchor, strict=False
-        ):
-            c = block.on_tables(block.counting).astype(own.dtype)
-            table = (summed - own + jnp.maximum(-c, 0) * anchor) / (count + jnp.maximum(c, 0))
-            table = jnp.where(is_forbidden(own), -own, table)
-            table -= block.on_tables(block.total(table, "logsumexp"))
-            log_beliefs.append(jnp.where(is_forbidden(own), 0, table))
-        changes = operators.each_outer(
-            lambda block, a, below, m, share: jnp.where(a, block.on_slots(share) * (below - m), 0),
-            alive,
-            operators.below(log_beliefs),
-            marginals,
-            shares,
-        )
-        multipliers = tuple(map(jnp.add, bound.multipliers, _on_maximal(operators, changes)))
-        renew = number % INNER_SWEEPS == INNER_SWEEPS - 1
-        return Bound(
-            multipliers,
-            tuple(
-                jnp.where(renew, new, old)
-                for new, old in zip(log_beliefs, bound.log_anchor, strict=True)
-            ),
-        )
+    def log_marginals(block: Block, energy: Array) -> Array:
+        slots, total = block.marginals(-energy, "logsumexp")
+        return slots - block.on_slots(total)
 
-    return lax.fori_loop(jnp.zeros_like(sweeps), sweeps, sweep, bound)
+    def log_belief(block: Block, own: Array, pull: Array, holders: Array, anchor: Array) -> Array:
+        counting = block.on_tables(block.counting).astype(own.dtype)
+        table = (pull - own + jnp.maximum(-counting, 0) * anchor) / (
+            holders + jnp.maximum(counting, 0)
+        )
+        table -= block.on_tables(
+            block.total(jnp.where(is_forbidden(own), -own, table), "logsumexp")
+        )
+        return jnp.where(is_forbidden(own), 0, table)
+
+    def step(_: Array, bound: Bound) -> Bound:
+        energies = operators.add_spread(potential, tuple(-part for part in bound.multipliers))
+        marginals = operators.each_outer(log_marginals, energies[operators.first_outer :])
+
+        def where_alive(parts: Slots) -> Slots:
+            alive = (
+                jnp.where(is_forbidden(-m), 0, part)
+                for m, part in zip(marginals, parts, strict=True)
+            )
+            return _on_maximal(operators, tuple(alive))
+
+        pulls = operators.add_inflow(
+            zeros, where_alive(tuple(map(jnp.subtract, marginals, bound.multipliers)))
+        )
+        beliefs = tuple(
+            map(log_belief, operators.inner, potential, pulls, holders, bound.log_anchor)
+        )
+        below, anchors = operators.below(beliefs), operators.below(bound.log_anchor)
+        errors = where_alive(tuple(map(jnp.subtract, below, marginals)))
+        moves = where_alive(tuple(map(jnp.subtract, below, anchors)))
+        multipliers = operators.each_outer(
+            lambda block, old, error, count: (
+                old + error * block.on_slots(jnp.minimum(1, 1.5 / count))
+            ),
+            bound.multipliers,
+            errors,
+            slot_counts,
+        )
+        weights = [jnp.exp(jnp.maximum(*pair)) for pair in zip(below, marginals, strict=True)]
+
+        def size(parts: Slots) -> Array:
+            return sweep.total(
+                w * jnp.minimum(jnp.abs(part), 1) for w, part in zip(weights, parts, strict=True)
+            )
+
+        renews = size(errors) <= INNER_ACCURACY * size(moves)
+        anchor = choose(renews, beliefs, bound.log_anchor)
+        return Bound(multipliers, anchor)
+
+    return lax.fori_loop(jnp.zeros_like(sweeps), sweeps, step, bound)
 
 
 def as_flux(operators: Operators, bound: Bound) -> Slots:

@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
@@ -13,7 +12,7 @@ from jaxpot.inference.scaling import Scaled
 from jaxpot.inference.sweep import Beliefs
 from jaxpot.regions.blocks import Block
 from jaxpot.regions.operators import Operators, Slots
-from jaxpot.regions.reductions import keep
+from jaxpot.regions.reductions import choose, keep
 
 # A test costs about as much as a sweep, so it is made once in this many, or less often.
 STRIDE = 4
@@ -96,7 +95,7 @@ def stride(
     spent = (steps >= problem.max_steps) | ~jnp.isfinite(residual)
     moves = ~converged & ~spent
     onward = advance(flux, state, run.step_size)
-    flux = jax.tree.map(lambda new, old: jnp.where(moves, new, old), onward, flux)
+    flux = choose(moves, onward, flux)
     return (
         Run(
             flux,
@@ -124,14 +123,13 @@ def still_rising(
     return sweep.largest(excess) > 0
 
 
-def allow_for_rounding(problem: Problem, run: Run) -> Run:
+def allow_for_rounding(problem: Problem, run: Run, state: Beliefs) -> Run:
     """Anchor the flux, and raise the tolerance to the rounding error that is left."""
     run = run._replace(flux=anchored(problem.operators, run))
     weighted = (
         jnp.exp(marginal) * jnp.abs(flux)
         for marginal, flux in zip(run.log_marginals, run.flux, strict=True)
     )
-    state = sweep.beliefs(problem.operators, problem.scaled.potential, run.flux)
     size = sweep.largest([*weighted, *map(jnp.abs, state.log_partitions)])
     return run._replace(tol=jnp.clip(jnp.finfo(run.tol.dtype).eps * size, *problem.tolerances))
 

@@ -15,6 +15,7 @@ from jaxpot.inference.iteration import default_tolerance
 from jaxpot.inference.scaling import is_forbidden, scale
 from jaxpot.regions.graph import RegionGraph
 from jaxpot.regions.operators import Operators, Slots, join
+from jaxpot.regions.reductions import choose
 from jaxpot.regions.terms import Terms
 
 MAX_SWEEPS = 300
@@ -55,7 +56,7 @@ def _max_product(
         flux, best, least, steps = carry
         residual = sweep.beliefs(operators, scaled.potential, flux, "max").log_residual
         size = sweep.total(jnp.minimum(jnp.abs(part), 1) for part in residual).astype(beta.dtype)
-        best = jax.tree.map(lambda new, old: jnp.where(size <= least, new, old), flux, best)
+        best = choose(size <= least, flux, best)
         flux = sweep.advance(operators, flux, residual, 0.5, scaled.largest)
         return flux, best, jnp.fmin(size, least), steps + 1
 

@@ -1,7 +1,6 @@
 """Derivatives of an equilibrium in the potential, without going back through the sweeps."""
 
 import functools
-from collections.abc import Callable
 from typing import NamedTuple
 
 import equinox as eqx
@@ -13,6 +12,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxpot.inference import anderson, sweep
 from jaxpot.inference.iteration import STRIDE
 from jaxpot.regions.operators import Operators, Slots, Tables
+from jaxpot.regions.reductions import choose
 
 SINGULAR = (
     "the beliefs have no reliable derivative here: the equilibrium is singular, or so nearly that"
@@ -118,7 +118,7 @@ def _response(potential: Tables, at: Equilibrium, change: Tables) -> tuple[Table
         flux = jax.tree.map(
             lambda old, step: old + jnp.where(newton, step, 0), flux, solved.flux_change
         )
-        motion = jax.tree.map(lambda old, new: jnp.where(newton, old, new), motion, solved.motion)
+        motion = choose(newton, motion, solved.motion)
         goes_on = possible & ~reliable & (number < 2 * NEWTON_STEPS)
         return number + 1, flux, motion, reliable & possible, goes_on
 
@@ -175,7 +175,7 @@ def _linear_solve(
         )
         if flux:
             mixed, history = anderson.extrapolate(history, advance(flux, left), weighted)
-            flux = jax.tree.map(lambda old, new: jnp.where(converged, old, new), flux, mixed)
+            flux = choose(converged, flux, mixed)
         return steps + untested + 1, flux, history, first, converged
 
     zeros = operators.zero_slots(at.tol.dtype)

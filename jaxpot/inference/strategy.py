@@ -1,20 +1,31 @@
 """How `solve` reaches an equilibrium: plain diffusion, and what it tries when that fails."""
 
-import jax
+from typing import NamedTuple
+
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array
+from jaxtyping import Array, Float, Int
 
 from jaxpot.inference import anderson, double_loop, sweep
-from jaxpot.inference.iteration import Problem, Run, allow_for_rounding, stride, sweeps_to_go
+from jaxpot.inference.iteration import (
+    STRIDE,
+    Problem,
+    Run,
+    allow_for_rounding,
+    stride,
+    sweeps_to_go,
+)
 from jaxpot.regions.operators import Slots
+from jaxpot.regions.reductions import choose
 
+# Sweeps between looks at how the plain diffusion is doing.
 ROUND = 64
-SMALLEST_STEP = 1 / 16
-ACCELERATED_SWEEPS = 200
+# A round only oscillated if the beliefs got less than this share of the way that they travelled.
+HEADWAY = 0.25
+SMALLEST_PLAIN_STEP = 1 / 8
+# Acceleration goes on for this many sweeps after it last halved the residual.
+PATIENCE = 100
 DESCENT_SWEEPS = 300
-TRAVEL = 0.1
-RESTART = 3
 
 
 def diffuse_while_it_helps(problem: Problem, run: Run) -> Run:
@@ -33,81 +44,72 @@ def diffuse_while_it_helps(problem: Problem, run: Run) -> Run:
         state = sweep.beliefs(problem.operators, problem.scaled.potential, run.flux)
         # A front that crosses the graph keeps the residual high too, but it gets somewhere.
         moved = _distance(before.log_marginals, run.log_marginals)
-        effort = ROUND * run.step_size * _distance(state.log_below, state.log_marginals)
-        stuck = (
-            (run.residual > before.residual / 2)
-            & (moved < TRAVEL * effort)
-            & (run.residual > run.tol)
-        )
-        halve = stuck & (run.step_size > SMALLEST_STEP)
+        travelled = ROUND * run.step_size * _distance(state.log_below, state.log_marginals)
+        slow = run.residual > jnp.maximum(before.residual / 2, run.tol)
+        stuck = slow & (moved < HEADWAY * travelled)
+        halve = stuck & (run.step_size > SMALLEST_PLAIN_STEP)
         run = run._replace(step_size=jnp.where(halve, run.step_size / 2, run.step_size))
-        hopeful = (halve | ~stuck) & (2 * run.steps < problem.max_steps)
-        return allow_for_rounding(problem, run), hopeful
+        hopeful = (halve | ~stuck) & (~slow | (run.steps < problem.max_steps // 2))
+        return allow_for_rounding(problem, run, state), hopeful
 
     return lax.while_loop(lambda carry: carry[1], one_round, (run, run.unfinished))[0]
 
 
 def recover(problem: Problem, run: Run, start: Slots) -> Run:
-    """Acceleration, and then in turn the double loop and acceleration from where that has got to."""
+    """Acceleration; then, in turn, more of the double loop and acceleration from where it is."""
     operators, potential = problem.operators, problem.scaled.potential
 
-    def attempt(
-        carry: tuple[Run, double_loop.Bound, Array],
-    ) -> tuple[Run, double_loop.Bound, Array]:
+    def attempt(carry: tuple[Run, double_loop.Bound, Array]) -> tuple:
         run, bound, descends = carry
-        sweeps = jnp.where(
-            descends, jnp.minimum(DESCENT_SWEEPS, (problem.max_steps - run.steps) // 2), 0
-        )
+        left = problem.max_steps - run.steps
+        sweeps = jnp.where(descends, jnp.clip(left - 4 * STRIDE, 0, DESCENT_SWEEPS), 0)
         bound = double_loop.descend(operators, potential, bound, sweeps)
         descended = run._replace(
             flux=double_loop.as_flux(operators, bound),
             residual=jnp.full_like(run.residual, jnp.inf),
             steps=run.steps + sweeps,
         )
-        run = jax.tree.map(lambda new, old: jnp.where(sweeps > 0, new, old), descended, run)
-        return _accelerate(problem, run), bound, jnp.array(True)
+        return _accelerate(problem, choose(sweeps > 0, descended, run)), bound, jnp.array(True)
 
-    bound = double_loop.first_bound(operators, potential, start)
-    return lax.while_loop(
-        lambda carry: carry[0].unfinished, attempt, (run, bound, jnp.array(False))
-    )[0]
+    carry = run, double_loop.first_bound(operators, potential, start), jnp.array(False)
+    return lax.while_loop(lambda carry: carry[0].unfinished, attempt, carry)[0]
+
+
+class _Acceleration(NamedTuple):
+    run: Run
+    history: anderson.History
+    best: Float[Array, ""]
+    deadline: Int[Array, ""]
 
 
 def _accelerate(problem: Problem, start: Run) -> Run:
-    def step(
-        carry: tuple[Run, anderson.History, Array, Array],
-    ) -> tuple[Run, anderson.History, Array, Array]:
-        run, history, best, deadline = carry
-        before = run.residual
-        run, state = stride(problem, run)
+    def step(carry: _Acceleration) -> _Acceleration:
+        before, history, best, deadline = carry
+        run, state = stride(problem, before)
         weighted = tuple(
             jnp.exp(jnp.maximum(below, marginal) / 2) * jnp.clip(residual, -4, 4)
             for below, marginal, residual in zip(
                 state.log_below, state.log_marginals, state.log_residual, strict=True
             )
         )
-        history = history._replace(
-            count=jnp.where(run.residual > RESTART * before, 0, history.count)
-        )
+        misled = run.residual > 3 * before.residual
+        history = history._replace(stored=jnp.where(misled, 0, history.stored))
         mixed, history = anderson.extrapolate(history, run.flux, weighted)
         # Convergence is judged on plain sweeps.
-        leaps = run.unfinished & (run.residual > run.tol)
-        flux = jax.tree.map(lambda new, old: jnp.where(leaps, new, old), mixed, run.flux)
-        gained = run.residual < best / 2
-        deadline = jnp.where(
-            gained | (run.residual <= run.tol), run.steps + ACCELERATED_SWEEPS, deadline
-        )
-        return run._replace(flux=flux), history, jnp.where(gained, run.residual, best), deadline
+        flux = choose(run.unfinished & (run.residual > run.tol), mixed, run.flux)
+        gained = (run.residual < best / 2) | (run.residual <= run.tol)
+        best, deadline = choose(gained, (run.residual, run.steps + PATIENCE), (best, deadline))
+        return _Acceleration(run._replace(flux=flux), history, best, deadline)
 
-    carry = (
-        start,
-        anderson.empty_history(start.flux),
-        jnp.full_like(start.residual, jnp.inf),
-        start.steps + ACCELERATED_SWEEPS,
+    history, unknown = anderson.empty_history(start.flux), jnp.full_like(start.residual, jnp.inf)
+    run, _, best, _ = lax.while_loop(
+        lambda carry: carry.run.unfinished & (carry.run.steps < carry.deadline),
+        step,
+        _Acceleration(start, history, unknown, start.steps + PATIENCE),
     )
-    return lax.while_loop(
-        lambda carry: carry[0].unfinished & (carry[0].steps < carry[3]), step, carry
-    )[0]
+    # Being thrown far from a good point is the mark of a step too large for a stiff model.
+    thrown = run.unfinished & (run.residual > 30 * best)
+    return run._replace(step_size=jnp.where(thrown, run.step_size / 2, run.step_size))
 
 
 def _distance(first: Slots, second: Slots) -> Array:

@@ -1,7 +1,7 @@
 """Sums, maxima and log-sum-exps, in the forms that XLA runs fast."""
 
 import functools
-from typing import Literal, final
+from typing import Literal, TypeVar, final
 
 import equinox as eqx
 import jax
@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxpot.regions.sets import offsets
 
+T = TypeVar("T")
 Reduction = Literal["sum", "max", "logsumexp"]
 
 # XLA reduces badly over a short axis, so up to this length the terms are written out.
@@ -38,6 +39,11 @@ def take(values: Array, index: Int[Array, "..."]) -> Array:
 def add_at(values: Array, index: Int[Array, "..."], updates: Array) -> Array:
     """`values.at[index].add(updates)`, for an index that is known to be in range."""
     return values.at[index].add(updates, mode=_IN_BOUNDS, wrap_negative_indices=False)
+
+
+def choose(condition: Array, if_true: T, if_false: T) -> T:
+    """`where` on two pytrees of one structure."""
+    return jax.tree.map(functools.partial(jnp.where, condition), if_true, if_false)
 
 
 def indices(array: np.ndarray) -> Int[Array, "..."]:
