@@ -112,7 +112,9 @@ def _by_junction_tree(model: Model, reduced: Reduced, memory: float) -> Solution
         joint = narrowed.joint(plan, float(log_partition), marginals)
         return flat.tables(reduced.whole, reduced.whole_marginals(joint))
 
-    return dataclasses.replace(solution, factor_marginals=LazyList(factor_marginals))
+    # The constructor of a module would read the list.
+    object.__setattr__(solution, "factor_marginals", LazyList(factor_marginals))
+    return solution
 
 
 def _by_diffusion(

@@ -1,13 +1,14 @@
 """Clusters as large as a budget allows: mini-buckets, and the short loops that they miss."""
 
+import itertools
 import math
 import operator
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from jaxpot.regions.clusters import ClusterRule, chordless_cycles, neighbours
+from jaxpot.regions.clusters import ClusterRule, chordless_cycles
 from jaxpot.regions.elimination import min_fill_order
 from jaxpot.regions.structure import Structure
 
@@ -99,22 +100,27 @@ def _missing_loops(
 
     Adding every short loop would give large counting numbers, on which the diffusion diverges.
     """
-    links = neighbours(structure)
-    around = [set(row.tolist()) for row in np.split(links.indices, links.indptr[1:-1])]
     basis: dict[Edge, set[Edge]] = {}
 
-    def is_new(cycle: set[Edge]) -> bool:
+    def is_new(loop: Sequence[int]) -> bool:
+        cycle = {(max(pair), min(pair)) for pair in zip(loop, [*loop[1:], loop[0]], strict=True)}
         while cycle and (pivot := max(cycle)) in basis:
             cycle ^= basis[pivot]
         if cycle:
             basis[max(cycle)] = cycle
         return bool(cycle)
 
+    def fill(cluster: Iterable[int]) -> None:
+        """A cluster links all its variables, and the triangles at one of them span its loops."""
+        root, *others = sorted(cluster)
+        for pair in itertools.combinations(others, 2):
+            is_new((root, *pair))
+
     for cluster in clusters:
-        for cycle in _fundamental_cycles(cluster, around):
-            is_new(cycle)
+        fill(cluster)
     for loop in _short_loops(structure, entries):
-        if is_new({_edge(a, b) for a, b in zip(loop, [*loop[1:], loop[0]], strict=True)}):
+        if is_new(loop):
+            fill(loop)
             yield frozenset(loop)
 
 
@@ -129,23 +135,3 @@ def _short_loops(structure: Structure, entries: int) -> Sequence[list[int]]:
         fit = np.flatnonzero(sizes <= entries)[:_MAX_LOOPS]
         loops += zip(sizes[fit].tolist(), group[fit].tolist(), strict=True)
     return [loop for _, loop in sorted(loops)]
-
-
-def _fundamental_cycles(cluster: Cluster, around: list[set[int]]) -> Iterator[set[Edge]]:
-    """A basis of the cycles among some variables, from a spanning forest."""
-    paths: dict[int, set[Edge]] = {}
-    for root in cluster:
-        if root in paths:
-            continue
-        paths[root], queue = set(), [root]
-        for a in queue:
-            for b in around[a] & cluster:
-                if b not in paths:
-                    paths[b] = paths[a] | {_edge(a, b)}
-                    queue.append(b)
-                elif a < b and (cycle := paths[a] ^ paths[b] ^ {(a, b)}):
-                    yield cycle
-
-
-def _edge(a: int, b: int) -> Edge:
-    return (a, b) if a < b else (b, a)

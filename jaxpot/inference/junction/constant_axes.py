@@ -38,6 +38,7 @@ class Narrowed:
             for axis in range(group.shape[1]):
                 same = tables == tables.take([0], 1 + axis)
                 constant[:, axis] = same.reshape(len(group), -1).all(axis=1)
+            constant[constant.all(axis=1), :1] = False  # One variable widens nothing.
             for rows in equal_rows(constant):
                 ignored = np.flatnonzero(constant[rows[0]])
                 moved = np.moveaxis(where[rows], list(1 + ignored), range(1, 1 + len(ignored)))
