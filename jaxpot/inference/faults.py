@@ -6,7 +6,7 @@ from typing import TypeVar
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, ArrayLike, Bool, Int
 
 from jaxpot.inference.inputs import INVALID
 from jaxpot.inference.solution import IMPOSSIBLE, ConvergenceError
@@ -38,8 +38,17 @@ def input_fault(invalid: Bool[Array, ""], impossible: Bool[Array, ""]) -> Int[Ar
     return jnp.where(invalid, Fault.INVALID, jnp.where(impossible, Fault.IMPOSSIBLE, Fault.NONE))
 
 
+def raise_if(value: T, failed: Bool[ArrayLike, ""], error: Exception) -> T:
+    """Raise `error` now if `failed` is concrete, or else when `value` is computed."""
+    if is_traced(failed):
+        return eqx.error_if(value, failed, str(error))
+    if failed:
+        raise error
+    return value
+
+
 def raise_fault(value: T, fault: Int[Array, ""]) -> T:
-    """Raise now if `fault` is concrete, or else when `value` is computed."""
+    """As `raise_if`, with the error that `fault` stands for, if any."""
     if is_traced(fault):
         messages = [message for _, message in _ERRORS]
         return eqx.branched_error_if(value, fault != Fault.NONE, fault - 1, messages)

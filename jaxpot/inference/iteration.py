@@ -7,6 +7,7 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxpot import progress
 from jaxpot.inference import sweep
 from jaxpot.inference.scaling import Scaled
 from jaxpot.inference.sweep import Beliefs
@@ -24,6 +25,7 @@ class Problem(NamedTuple):
     max_steps: Int[Array, ""]
     # The tolerance may rise from the first to the second, where rounding forbids a smaller one.
     tolerances: Float[Array, "2"]
+    shows_progress: bool = False
 
 
 class Run(NamedTuple):
@@ -94,6 +96,8 @@ def stride(
     steps = run.steps + untested
     spent = (steps >= problem.max_steps) | ~jnp.isfinite(residual)
     moves = ~converged & ~spent
+    if problem.shows_progress:
+        steps = progress.report("sweep", steps, problem.max_steps, ~moves)
     onward = advance(flux, state, run.step_size)
     flux = choose(moves, onward, flux)
     return (

@@ -1,12 +1,7 @@
 """What inference returns, and how it fails."""
 
-from typing import TypeVar
-
 import equinox as eqx
-import jax
 from jaxtyping import Array, Bool, Float, Int
-
-T = TypeVar("T")
 
 IMPOSSIBLE = "no state has positive weight (with this evidence)"
 
@@ -49,12 +44,3 @@ class Solution(eqx.Module):
     flux: Float[Array, " slot_entry"] | None = None
     potential: tuple[Array, ...] | None = None
     history: Float[Array, " step"] | None = None
-
-
-def raise_if(value: T, failed: Bool[Array, "..."] | bool, error: Exception) -> T:
-    """Raise `error` now if `failed` is concrete, or else when `value` is computed."""
-    if isinstance(failed, jax.core.Tracer):
-        return eqx.error_if(value, failed, str(error))
-    if failed if isinstance(failed, bool) else failed.any():
-        raise error
-    return value

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike
 
+from jaxpot import progress
 from jaxpot.inference import iteration, response, strategy
 from jaxpot.inference.faults import Fault, input_fault, is_traced, raise_fault
 from jaxpot.inference.inputs import Energies, Evidence, check_setting, checked_inputs, invalid
@@ -18,6 +19,9 @@ from jaxpot.inference.start import WarmStart, first_flux, warm_start
 from jaxpot.regions.graph import RegionGraph
 from jaxpot.regions.operators import Operators
 from jaxpot.regions.terms import Terms
+
+# With fewer index entries than this, even the longest solve is over in a moment.
+LONG = 2**18
 
 
 def solve(
@@ -76,16 +80,18 @@ def solve(
     states = None if evidence is None else graph.structure.states
     settings = tolerances, max_steps, step_size, perturb
     numbers = graph.operators, graph.terms, states, energies, beta, evidence, warm, settings
+    is_long = progress.on_terminal() and sum(map(jnp.size, jax.tree.leaves(graph.operators))) > LONG
+    run = functools.partial(_solve, *numbers, shows_progress=is_long)
     if is_traced(numbers):
-        return _solve(*numbers, recovers=True, throw=throw)[0]
+        return run(recovers=True, throw=throw)[0]
     # Outside `jit`, the recovery is compiled only once it turns out to be needed.
-    solution, fault = _solve(*numbers, recovers=False, throw=False)
+    solution, fault = run(recovers=False, throw=False)
     if int(fault) == Fault.UNCONVERGED:
-        solution, fault = _solve(*numbers, recovers=True, throw=False)
+        solution, fault = run(recovers=True, throw=False)
     return raise_fault(solution, fault) if throw else solution
 
 
-@functools.partial(jax.jit, static_argnames=("recovers", "throw"))
+@functools.partial(jax.jit, static_argnames=("shows_progress", "recovers", "throw"))
 def _solve(
     operators: Operators,
     terms: Terms,
@@ -95,6 +101,7 @@ def _solve(
     evidence: Array | None,
     warm: WarmStart | None,
     settings: tuple,
+    shows_progress: bool,
     recovers: bool,
     throw: bool,
 ) -> tuple[Solution, Array]:
@@ -105,7 +112,7 @@ def _solve(
     scaled = scale(operators, terms, energies, beta, evidence)
     fault = input_fault(invalid(states, energies, beta, evidence), scaled.impossible)
     problem = iteration.Problem(
-        operators, lax.stop_gradient(scaled), jnp.int32(max_steps), jnp.array(tolerances, dtype)
+        operators, lax.stop_gradient(scaled), jnp.int32(max_steps), jnp.array(tolerances, dtype), shows_progress
     )
     start = first_flux(operators, problem.scaled.potential, warm, jnp.asarray(perturb, dtype))
     run = iteration.begin(problem, start, jnp.asarray(step_size, dtype), fault != Fault.NONE)

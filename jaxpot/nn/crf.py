@@ -1,0 +1,77 @@
+"""A conditional random field as a layer."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, final
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
+
+from jaxpot.inference.faults import raise_if
+from jaxpot.inference.inputs import Evidence
+from jaxpot.inference.likelihood import log_likelihood, without_padding
+from jaxpot.inference.solution import Solution
+from jaxpot.inference.solver import solve
+from jaxpot.regions.graph import RegionGraph
+
+Mask = Bool[ArrayLike, " variable"] | None
+
+
+@final
+class CRF(eqx.Module):
+    r"""$P(x \mid u) \propto e^{-\sum h(x)}$, with the energies $h$ = `network(u)`.
+
+    Like any equinox layer it takes one example; use `jax.vmap` for a batch. In every method,
+    `where` marks the variables that the example has (the others are padding), and the `options` go
+    to `method`.
+
+    Attributes:
+        network: from an input to the list of energies on `graph`.
+        graph: the regions.
+        method: `jp.solve` or `jp.exact`.
+
+    >>> edges = jp.lattice((4,))
+    >>> scopes, states, _ = jp.ising(edges, 0.0)
+    >>> crf = jp.nn.CRF(lambda u: jp.ising(edges, 1.0, u).energies, jp.RegionGraph(scopes, states))
+    >>> crf(jnp.array([1.0, 1.0, -0.5, 1.0])).marginals.argmax(axis=1).tolist()
+    [0, 0, 0, 0]
+    """
+
+    network: Callable[[Any], Sequence[ArrayLike]]
+    graph: RegionGraph
+    method: Callable[..., Solution] = eqx.field(static=True, default=solve)
+
+    def __call__(self, inputs: Any, evidence: Evidence = None, *, where: Mask = None, **options: Any) -> Solution:
+        """The marginals of the labels, given the input."""
+        energies = self.network(inputs)
+        if where is not None:
+            energies, evidence = without_padding(self.graph, energies, where, evidence)
+        return self.method(self.graph, energies, evidence=evidence, **options)
+
+    def loss(
+        self, inputs: Any, labels: Int[ArrayLike, " variable"], *, where: Mask = None, hidden: bool | None = None, **options: Any
+    ) -> Float[Array, ""]:
+        r"""$-\ln P(x \mid u)$. A label of -1 is summed out; `hidden=False` says that there is none."""
+        energies, padding = self.network(inputs), 0.0
+        if where is not None:
+            energies, _ = without_padding(self.graph, energies, where)
+            labels = jnp.where(jnp.asarray(where), labels, 0)
+            # With no factor left, each variable of the padding is uniform.
+            padding = jnp.sum(jnp.where(jnp.asarray(where), 0, np.log(self.graph.structure.states)))
+        return -log_likelihood(self.graph, energies, labels, hidden=hidden, method=self.method, **options) - padding
+
+    def marginal_loss(
+        self, inputs: Any, labels: Int[ArrayLike, " variable"], *, where: Mask = None, **options: Any
+    ) -> Float[Array, ""]:
+        r"""$-\sum_i \ln P(x_i \mid u)$, over the labels that are not -1."""
+        labels, states = jnp.asarray(labels), self.graph.structure.states
+        if labels.shape != states.shape or labels.dtype.kind not in "iu":
+            raise ValueError(f"labels must be {len(states)} ints, not {labels.dtype} {labels.shape}")
+        counted = (labels >= 0) & (True if where is None else jnp.asarray(where))
+        beyond = ValueError("a label is past the last state of its variable")
+        labels = raise_if(jnp.where(counted, labels, 0), (counted & (labels >= states)).any(), beyond)
+        found = self(inputs, where=where, **options)
+        chosen = found.marginals[np.arange(len(states)), labels]
+        loss = -jnp.sum(jnp.log(jnp.where(counted, chosen, 1)))
+        return loss + jnp.where(found.converged, 0, jnp.nan)

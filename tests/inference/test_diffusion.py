@@ -1,0 +1,100 @@
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import jaxpot as jp
+from jaxpot.regions import layout, terms
+from jaxpot.regions.blocks import DenseBlock, FlatBlock
+from jaxpot.regions.reductions import logaddexp
+from tests.inference import by_hand
+
+
+def assert_follows_the_closed_form(graph, states, factors):
+    """Three steps, so that any slip in an operator shows, even one that convergence would hide."""
+    scopes, energies = by_hand.grouped(factors)
+    found = jp.diffuse(graph, energies, 3, step_size=0.3)
+    log_partition, beliefs = by_hand.diffused(graph.regions, states, factors, 3, 0.3)
+
+    def marginal(scope):
+        region = min((region for region in beliefs if set(scope) <= set(region)), key=len)
+        return by_hand.marginal(beliefs[region], region, scope)
+
+    assert_allclose(found.log_partition, log_partition, rtol=1e-12)
+    for group, tables in zip(scopes, found.factor_marginals, strict=True):
+        assert_allclose(tables, [marginal(scope) for scope in group], atol=1e-12)
+    for variable, row in enumerate(np.asarray(found.marginals)):
+        assert_allclose(row, np.pad(marginal([variable]), (0, len(row) - states[variable])), atol=1e-12)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_flat_blocks_on_random_hypergraphs(float64, seed):
+    random = np.random.default_rng(seed)
+    states = random.integers(1, 4, 8)
+    scopes = [random.choice(7, size, replace=False) for size in (1, 2, 2, 3, 3, 3, 4, 4, 4)]
+    factors = [(scope, random.standard_normal(states[scope])) for scope in [*scopes, scopes[1]]]
+    graph = jp.RegionGraph(by_hand.grouped(factors)[0], states, clusters=[])
+    assert all(isinstance(block, FlatBlock) for block in graph.operators.blocks)
+    assert_follows_the_closed_form(graph, states, factors)
+
+
+@pytest.mark.parametrize(
+    ("shape", "periodic", "counts", "kikuchi"),
+    [((4, 5), False, [2], True), ((3, 6), True, [3, 2], True), ((4, 4), True, [18, 3], False)],
+)
+def test_dense_blocks_on_lattices(float64, monkeypatch, shape, periodic, counts, kikuchi):
+    monkeypatch.setattr(layout, "DENSE_WORK", 1)
+    monkeypatch.setattr(terms, "BULK_ENTRIES", 16)
+    random = np.random.default_rng(0)
+    states, edges = np.resize(counts, np.prod(shape)), jp.lattice(shape, periodic)
+    scopes = [*random.permuted(edges, axis=1), edges[0], *([site] for site in range(len(states)))]
+    factors = [(scope, random.standard_normal(states[scope])) for scope in scopes]
+    clusters = jp.plaquettes(shape, periodic) if kikuchi else "bethe"
+    graph = jp.RegionGraph(by_hand.grouped(factors)[0], states, clusters)
+    assert isinstance(graph.operators.blocks[-1], DenseBlock)
+    assert graph.terms.bulk
+    assert_follows_the_closed_form(graph, states, factors)
+
+
+def test_one_step_has_the_published_values(float64):
+    scopes, states, energies = jp.ising(jp.lattice((3, 3)), 0.4, 0.1)
+    graph = jp.RegionGraph(scopes, states, jp.plaquettes((3, 3)))
+    start, after = (jp.diffuse(graph, energies, steps) for steps in (0, 1))
+    assert_allclose([start.marginals[4, 0], start.log_partition], [0.549833997312, 7.375406696730], atol=1e-10)
+    assert_allclose([after.marginals[4, 0], after.log_partition], [0.622171062115, 7.406605839503], atol=1e-10)
+    assert_allclose(after.history, [start.residual])
+    assert not after.converged
+
+
+def test_a_state_on_its_way_up_is_not_convergence():
+    costly = np.array([[[600.0, 600], [0, 0]]] * 2)
+    graph = jp.RegionGraph([[[1, 0], [1, 2]], [[1]]], 2)
+    energies = [costly, np.array([[0.0, 1000]])]
+    early, late = (jp.diffuse(graph, energies, steps) for steps in (2, 60))
+    assert early.residual < 1e-6
+    assert not early.converged
+    assert late.converged
+    assert_allclose(late.marginals[1], [0, 1], atol=1e-6)
+
+
+def test_a_truncated_run_resumes_and_is_differentiable_through_its_steps(float64):
+    edges = np.array(list(itertools.combinations(range(4), 2)))
+    graph = jp.RegionGraph(*jp.ising(edges, 0.0)[:2])
+
+    @jax.jit
+    def belief(coupling):
+        return jp.diffuse(graph, jp.ising(edges, coupling, 0.3).energies, 4).marginals[0, 0]
+
+    slope = (belief(0.5 + 1e-6) - belief(0.5 - 1e-6)) / 2e-6
+    assert_allclose(jax.grad(belief)(0.5), slope, rtol=1e-7)
+    energies = jp.ising(edges, 0.5, 0.3).energies
+    resumed = jp.diffuse(graph, energies, 2, init=jp.diffuse(graph, energies, 2))
+    assert_allclose(resumed.marginals[0, 0], belief(0.5), rtol=1e-12)
+
+
+def test_the_polynomial_logaddexp_is_accurate_in_float32():
+    gaps = np.linspace(0, 30, 30_001, dtype=np.float32)
+    assert_allclose(logaddexp(jnp.zeros(1), -gaps), np.logaddexp(0, -gaps.astype(float)), rtol=5e-7)

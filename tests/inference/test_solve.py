@@ -1,0 +1,260 @@
+import itertools
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import jaxpot as jp
+from jaxpot import progress
+from jaxpot.inference import solver
+from tests.inference import by_hand
+
+INF = np.inf
+STRICT = {"tol": 1e-13, "perturb": 0}
+
+
+def ising(edges, couplings, fields, clusters="bethe"):
+    scopes, states, energies = jp.ising(np.array(edges), couplings, fields)
+    return jp.RegionGraph(scopes, states, clusters), energies
+
+
+def clique(size):
+    return list(itertools.combinations(range(size), 2))
+
+
+def assert_published(found, expected):
+    assert_allclose(np.hstack(found), expected, rtol=0, atol=1e-10)
+
+
+def test_published_tree(float64):
+    graph = jp.RegionGraph([[[0, 1]], [[1, 2], [1, 3]]], [2, 3, 2, 2])
+    first = [[[0, 1, -0.5], [0.5, -1, 2]]]
+    energies = [first, [[[1, 0], [0, 0.5], [-1, 0.25]], [[0, 0.3], [0.7, 0], [-0.2, 0.4]]]]
+    found = jp.solve(graph, energies, **STRICT)
+    assert_published(
+        [found.log_partition, found.energy, found.entropy, found.marginals[1]],
+        [3.137581284005, -0.534477632966, 2.603103651039, 0.165980101575, 0.321939950520, 0.512079947904],
+    )
+    assert_published([jp.solve(graph, energies, 2.0, **STRICT).free_energy], [-4.055424624163 / 2])
+
+
+def test_published_chain_with_hard_zeros(float64):
+    graph = jp.RegionGraph([[[0, 1]], [[1, 2]]], [2, 3, 2])
+    found = jp.solve(graph, [[[[0, 1, INF], [0.5, INF, INF]]], [[[0, INF], [1, 0], [0, 0]]]], **STRICT)
+    assert_published([found.log_partition, found.marginals[1]], [0.746567269174, 0.761480826930, 0.238519173070, 0])
+    assert found.marginals[1, 2] == 0
+
+
+@pytest.mark.parametrize(
+    ("clusters", "expected", "hard_core"),
+    [
+        ("bethe", [7.348761885699, 0.729190661512, -2.467955457121], 4.104531502722),
+        (jp.plaquettes((3, 3)), [7.419299521528, 0.696548096918, -2.650480959616], 4.142796792532),
+    ],
+)
+def test_published_grid(float64, clusters, expected, hard_core):
+    graph, energies = ising(jp.lattice((3, 3)), 0.4, 0.1, clusters)
+    found = jp.solve(graph, energies, **STRICT)
+    assert_published([found.log_partition, found.marginals[4, 0], found.energy], expected)
+    exclusion = [np.broadcast_to([[0, 0], [0, INF]], (12, 2, 2)), np.zeros((9, 2))]
+    assert_published([jp.solve(graph, exclusion, **STRICT).log_partition], [hard_core])
+
+
+def test_published_loop(float64):
+    found = jp.solve(*ising(jp.lattice((4,), periodic=True), 0.8, 0.2), **STRICT)
+    assert_published([found.log_partition, found.marginals[0, 0]], [4.265411292955, 0.853061590770])
+
+
+def test_published_slow_chain(float64):
+    graph = jp.RegionGraph([[[1, 0], [1, 2]], [[1]]], 2)
+    found = jp.solve(graph, [[[[600.0, 600], [0, 0]]] * 2, [[0.0, 1000]]], **STRICT)
+    assert_published([found.log_partition, found.marginals[1, 1]], [-998.613705638880, 1])
+
+
+def test_published_clique_that_oscillates_at_the_default_step(float64):
+    graph, energies = ising(clique(6), -1.0, 0.1)
+    assert jp.diffuse(graph, energies, 500).residual > 0.01
+    found = jp.solve(graph, energies, **STRICT)
+    assert_published([found.log_partition, found.marginals[0, 0]], [10.667363379255, 0.502946877921])
+
+
+def test_the_default_start_leaves_a_symmetric_saddle(float64):
+    graph, energies = ising(jp.lattice((3, 3), True), 1.0, 0.0, jp.plaquettes((3, 3), True))
+    saddle = jp.solve(graph, energies, 1 / 2.3, **STRICT)
+    ordered = jp.solve(graph, energies, 1 / 2.3, tol=1e-13)
+    assert_published(
+        [saddle.log_partition / 9, ordered.log_partition / 9, abs(2 * ordered.marginals[0, 0] - 1)],
+        [0.917856655252, 0.920462119351, 0.709303818043],
+    )
+    cooled = jp.solve(graph, energies, 1 / 2.3, init=jp.solve(graph, energies, 1 / 2.6, tol=1e-13))
+    assert_allclose(cooled.log_partition, ordered.log_partition, atol=1e-10)
+
+
+def test_a_large_ferromagnet_orders_as_one_domain():
+    found = jp.solve(*ising(jp.lattice((96, 96), True), 0.4, 0.0))
+    # On the Bethe lattice, the cavity field is u = 3 artanh(tanh J tanh u).
+    cavity = 1.0
+    for _ in range(500):
+        cavity = 3 * np.arctanh(np.tanh(0.4) * np.tanh(cavity))
+    assert_allclose(abs(jnp.mean(2 * found.marginals[:, 0] - 1)), np.tanh(4 * cavity / 3), atol=2e-4)
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_random_trees_equal_enumeration_however_strong_the_couplings(seed):
+    random = np.random.default_rng(seed)
+    states = random.integers(2, 4, 8)
+    scopes = [(0, 1, 2), *((random.integers(new), new) for new in range(3, 8)), *zip(range(8))]
+    scopes, zeros = by_hand.grouped([(scope, np.zeros(states[list(scope)])) for scope in scopes])
+    graph = jp.RegionGraph(scopes, states)
+    for strength, forbids, _ in itertools.product([1, 10, 300, 1e4, 1e9], [0, 0.1], range(6)):
+        energies = [np.float32(strength * random.standard_normal(table.shape)) for table in zeros]
+        energies = [np.where(random.random(table.shape) < forbids, INF, table) for table in energies]
+        evidence, beta = {int(random.integers(8)): 1}, random.choice([1.0, 0.5, -1.0])
+        log_partition, joint = by_hand.enumerated(scopes, states, energies, beta, evidence)
+        found = jp.solve(graph, energies, beta, evidence, throw=False)
+        assert found.converged == np.isfinite(log_partition)
+        assert_allclose(found.log_partition, log_partition, rtol=1e-5, atol=1e-5)
+        if found.converged:
+            assert_allclose(found.marginals, by_hand.padded_marginals(joint), atol=5e-5)
+
+
+@pytest.mark.parametrize("clusters", ["bethe", []])
+def test_odd_models_equal_enumeration(float64, clusters):
+    """Disconnected, with repeated and constant factors, a lone variable and one with one state."""
+    random, states = np.random.default_rng(0), np.array([2, 3, 1, 2, 2, 4, 2])
+    scopes = [(0, 1), (1, 0), (0, 1), (1, 2), (3, 4, 6), (), (), (2,), (3,), (3,)]
+    factors = [(scope, random.standard_normal(states[list(scope)]) + 690) for scope in scopes]
+    scopes, energies = by_hand.grouped(factors)
+    scopes, energies = [*scopes, np.zeros((0, 2), int)], [*energies, np.zeros((0, 2, 2))]
+    log_partition, joint = by_hand.enumerated(scopes, states, energies)
+    found = jp.solve(jp.RegionGraph(scopes, states, clusters), energies, tol=1e-12)
+    assert log_partition < -5000
+    assert_allclose(found.log_partition, log_partition, rtol=1e-13)
+    assert_allclose(found.marginals, by_hand.padded_marginals(joint), atol=1e-10)
+    assert_allclose(found.entropy, -np.sum(joint * np.log(joint)), atol=1e-10)
+    assert_allclose(found.energy, found.entropy - log_partition, atol=1e-7)
+
+
+@pytest.mark.parametrize(
+    ("scopes", "states", "energies", "log_partition"),
+    [([], [], [], 0), ([], [2, 3], [], np.log(6)), ([[[0, 1]]], 2, [[[[0, INF], [INF, 0]]]], np.log(2))],
+)
+def test_models_with_nothing_to_diffuse(scopes, states, energies, log_partition):
+    graph = jp.RegionGraph(scopes, states, clusters=[])
+    value, slope = jax.value_and_grad(lambda beta: jp.solve(graph, energies, beta).entropy)(1.0)
+    assert_allclose([jp.solve(graph, energies).log_partition, value, slope], [log_partition] * 2 + [0], atol=1e-6)
+
+
+def test_a_balanced_hub_with_thousands_of_neighbours():
+    random = np.random.default_rng(0)
+    couplings, fields = np.float32(random.normal(0, [[0.3], [1]], (2, 5000)))
+    pulls = np.log(2 * np.cosh(fields + np.multiply.outer([1.0, -1.0], couplings))).sum(axis=1)
+    own = np.float32((pulls[1] - pulls[0]) / 2 + 0.2)
+    weights = pulls + [own, -own]
+    edges = [(0, leaf) for leaf in range(1, 5001)]
+    found = jp.solve(*ising(edges, couplings, np.append(own, fields)))
+    assert_allclose(found.log_partition, np.logaddexp(*weights), rtol=1e-6)
+    assert_allclose(found.marginals[0], np.exp(weights - np.logaddexp(*weights)), atol=2e-5)
+
+
+def test_a_long_chain_and_evidence_carried_along_it():
+    graph, energies = ising(jp.lattice((10_000,)), 0.7, 0.0)
+    exact = np.log(2) + 9999 * np.log(2 * np.cosh(0.7))
+    assert_allclose(jp.solve(graph, energies).log_partition, exact, rtol=1e-6)
+    copies = [np.where(np.eye(2), energies[0], INF), energies[1]]
+    assert (jp.solve(graph, copies, evidence={0: 1}).marginals == np.array([0, 1])).all()
+
+
+def test_an_equilibrium_on_the_boundary_is_reached():
+    ordered = np.broadcast_to([[0, 0], [INF, 0]], (3, 2, 2))
+    graph = jp.RegionGraph([[[0, 1], [1, 2], [2, 0]], [[0]]], 2)
+    found = jp.solve(graph, [ordered, np.array([[0, 0.5]])])
+    assert_allclose(found.marginals[:, 0], 1, atol=1e-3)
+
+
+def test_the_double_loop_rescues_what_no_step_size_can(float64):
+    edges, random = np.array(clique(8)), np.random.default_rng(0)
+    graph, energies = ising(edges, 0.5 * random.standard_normal(28), 0.3, jp.loops(3))
+    found = jp.solve(graph, energies)
+    plain = jp.diffuse(graph, energies, 2000, step_size=1 / 16)
+    assert not plain.converged
+    # At an equilibrium, and only there, the two forms of the free energy agree.
+    assert_allclose(found.log_partition, found.entropy - found.energy, atol=1e-6)
+    singles = np.asarray(found.factor_marginals[0]).sum(axis=2)
+    assert_allclose(singles, np.asarray(found.marginals)[edges[:, 0]], atol=1e-8)
+
+
+def test_a_warm_start_gives_the_new_models_answer_in_fewer_steps():
+    random, edges = np.random.default_rng(0), jp.lattice((6, 6))
+    couplings, fields = 0.5 * random.standard_normal(60), 0.3 * random.standard_normal(36)
+    graph, energies = ising(edges, couplings, fields)
+    old = jp.solve(graph, energies, evidence={3: 0})
+    nudged = {"energies": jp.ising(edges, couplings + 0.002, fields).energies}
+    for change in [{"beta": 0.6}, {"evidence": {3: 1, 20: 0}}, nudged]:
+        arguments = {"energies": energies, "evidence": {3: 0}, **change}
+        cold, warm = jp.solve(graph, **arguments), jp.solve(graph, **arguments, init=old)
+        assert np.abs(cold.marginals - old.marginals).max() > 5e-4
+        assert_allclose(warm.marginals, cold.marginals, atol=5e-5)
+    assert warm.steps < cold.steps
+    assert jp.solve(graph, energies, evidence={3: 0}, init=old).steps == 4
+    with pytest.raises(ValueError, match="another region graph"):
+        jp.solve(*ising([(0, 1)], 1.0, 0.0), init=old)
+
+
+@pytest.mark.parametrize("wrap", [lambda function: function, jax.jit], ids=["eager", "jit"])
+def test_failures_raise_and_name_their_cause(wrap):
+    graph, (edges, fields) = ising(clique(3), 0.5, 0.2)
+
+    @wrap
+    def solve(edges, evidence, max_steps):
+        return jp.solve(graph, [edges, fields], evidence=evidence, max_steps=max_steps).marginals
+
+    free, copies = jnp.full(3, -1), jnp.where(jnp.eye(2), edges, INF)
+    for arguments, message in [
+        ((edges, free, 3), "did not converge"),
+        ((copies, jnp.array([0, 1, -1]), 100), "no state has positive weight"),
+        ((edges.at[0, 0, 0].set(jnp.nan), free, 100), "NaN"),
+        ((edges.at[0, 0, 0].set(-INF), free, 100), "-inf"),
+        ((edges, jnp.array([2, -1, -1]), 100), "observed in"),
+    ]:
+        with pytest.raises((ValueError, RuntimeError), match=message):
+            jax.block_until_ready(solve(*arguments))
+    if wrap is not jax.jit:
+        stopped = jp.solve(graph, [edges, fields], evidence=free, max_steps=3, throw=False)
+        assert (stopped.converged, stopped.steps) == (False, 3)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"energies": np.zeros((1, 2, 2))}, "must be a list of 2 arrays"),
+        ({"energies": [np.zeros((1, 2, 3)), np.zeros((2, 2))]}, r"its scopes need \(1, 2, 2\)"),
+        ({"beta": np.ones(2)}, "use jax.vmap"),
+        ({"evidence": {5: 0}}, "names variable 5"),
+        ({"evidence": {0: 0.5}}, "whole-number states"),
+        ({"evidence": [0]}, "be 2 ints"),
+        ({"tol": -1}, "tol must be"),
+        ({"max_steps": 2.5}, "max_steps must be a whole number"),
+        ({"step_size": 0}, "step_size must be"),
+        ({"init": 3}, "init must be a solution"),
+    ],
+)
+def test_bad_arguments_are_refused(arguments, message):
+    graph, energies = ising([(0, 1)], 1.0, 0.0)
+    with pytest.raises(ValueError, match=message):
+        jp.solve(graph, **{"energies": energies, **arguments})
+
+
+def test_a_long_solve_reports_progress_on_a_terminal(monkeypatch, capsys):
+    original = progress.tqdm
+    monkeypatch.setattr(progress, "tqdm", lambda **options: original(**options | {"delay": 0}))
+    monkeypatch.setattr(solver, "LONG", 0)
+    graph, energies = ising(clique(3), 0.5, 0.2)
+    quiet = jp.solve(graph, energies)
+    assert not capsys.readouterr().err
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    assert jp.solve(graph, energies).log_partition == quiet.log_partition
+    assert "sweep" in capsys.readouterr().err
