@@ -7,7 +7,7 @@ table on b. Code that uses blocks does not know which of the two kinds it has.
 import abc
 import functools
 import math
-from typing import final
+from typing import NamedTuple, final
 
 import equinox as eqx
 import jax
@@ -181,12 +181,19 @@ class DenseBlock(Block):
         return jnp.concatenate([table.reshape(-1, self.shape[-1]) for table in tables])
 
 
+class Stage(NamedTuple):
+    """Links, each from an entry of a table to the entry of a slot that it restricts to."""
+
+    parent_entry: Int[Array, " link"]
+    slot_entry: Segments
+
+
 @final
 class FlatBlock(Block):
     """Regions of any shapes, with their tables end to end, and likewise their slots.
 
-    The code that it compiles to does not grow with the number of shapes. A *link* joins a table
-    entry to the entry of a slot that it restricts to.
+    The code that it compiles to does not grow with the number of shapes. The slots are ordered in
+    stages: the first are reduced from the tables, and later ones from smaller, earlier slots.
     """
 
     counting: Int[Array, " region"]
@@ -194,8 +201,7 @@ class FlatBlock(Block):
     region_of_entry: Segments
     region_of_slot_entry: Int[Array, " slot_entry"]
     slot_of_slot_entry: Segments
-    entry_of_link: Int[Array, " link"]
-    slot_entry_of_link: Segments
+    stages: tuple[Stage, ...]
     # The off-diagonal terms of `mobius`: the entry written, the entry read, and the coefficient.
     mobius_terms: tuple[Int[Array, " term"], Int[Array, " term"], Int[Array, " term"]]
 
@@ -217,13 +223,20 @@ class FlatBlock(Block):
         return take(per_region, self.region_of_slot_entry)
 
     def spread(self, slots: Array) -> Array:
-        zeros = jnp.zeros(self.shape, slots.dtype)
-        return add_at(zeros, self.entry_of_link, self.slot_entry_of_link.spread(keep(slots)))
+        for parent_entry, slot_entry in self.stages[:0:-1]:
+            slots, last = jnp.split(keep(slots), [len(slots) - slot_entry.count])
+            slots = add_at(slots, parent_entry, slot_entry.spread(last))
+        parent_entry, slot_entry = self.stages[0]
+        return add_at(
+            jnp.zeros(self.shape, slots.dtype), parent_entry, slot_entry.spread(keep(slots))
+        )
 
     def marginals(self, tables: Array, how: Reduction) -> tuple[Array, Array]:
-        tables = keep(tables)
-        slots = self.slot_entry_of_link.reduce(take(tables, self.entry_of_link), how)
-        return slots, self.total(tables, how)
+        reduced, parents = [], (tables := keep(tables))
+        for parent_entry, slot_entry in self.stages:
+            reduced.append(slot_entry.reduce(take(parents, parent_entry), how))
+            parents = keep(jnp.concatenate(reduced))
+        return parents, self.total(tables, how)
 
     def slot_sums(self, slots: Array) -> Array:
         return self.slot_of_slot_entry.reduce(slots, "sum")

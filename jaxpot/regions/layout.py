@@ -8,8 +8,8 @@ import jax
 import numpy as np
 from jaxtyping import Int
 
-from jaxpot.regions import sets
 from jaxpot.regions.blocks import Block, DenseBlock, FlatBlock, kept_shape, reduction_plan
+from jaxpot.regions.links import FlatSlots
 from jaxpot.regions.operators import Operators
 from jaxpot.regions.poset import Poset
 from jaxpot.regions.reductions import Segments, indices, sums_by_target
@@ -19,9 +19,10 @@ from jaxpot.regions.sets import offsets, ragged
 # this many reductions in all, and need enough regions to fill a vector register.
 DENSE_REDUCTIONS = 48
 DENSE_REGIONS = 8
+# With this much work in a sweep, running outweighs compiling, and they get four times as many.
+LONG_SWEEP = 2**25
 # Beside others of its level, a block is worth its code only with this much work, and this share.
 DENSE_WORK, DENSE_SHARE = 2**13, 0.02
-MAX_LINKS = 2**28
 
 LEAF, MIDDLE, TOP = range(3)
 
@@ -72,19 +73,6 @@ class Layout:
             places = self.joined_places(regions[:, None], np.arange(math.prod(shape)))
             yield variables.reshape(len(regions), -1), places.reshape(-1, *shape)
 
-    def restrictions(self, regions: np.ndarray, axes: np.ndarray) -> tuple[np.ndarray, ...]:
-        """For every entry of each region: which item it is from, itself, and its part on `axes`."""
-        check_links(self.poset.entries[regions].sum())
-        shapes, shape_of = self.poset.shapes
-        columns = [np.zeros((3, 0), np.int32)]
-        for number in np.unique(shape_of[regions]):
-            shape, items = shapes[number], np.flatnonzero(shape_of[regions] == number)
-            kept = axes[items, None] >> np.arange(len(shape)) & 1
-            parts = sub_entries(shape, kept * c_strides(np.where(kept, shape, 1)))
-            grid = np.broadcast_arrays(items[:, None], np.arange(parts.shape[1]), parts)
-            columns.append(np.stack(grid, dtype=np.int32).reshape(3, -1))
-        return tuple(np.concatenate(columns, axis=1))
-
     def operators(self) -> Operators:
         blocks, targets = [], [np.zeros(0, np.int32)]
         for number, group in enumerate(self.groups):
@@ -116,69 +104,27 @@ class Layout:
         return DenseBlock(counting, indices(source), present, states, slots), source
 
     def _flat_block(self, group: Group, pairs: np.ndarray) -> tuple[Block, np.ndarray]:
-        entries = self.poset.entries
-        outer, inner, axes = self.poset.pairs.where(pairs)
-        link_slot, link_entry, link_part = self.restrictions(outer, axes)
-        slot, slot_entry = ragged(entries[inner])
-        source = self.joined_places(inner[slot], slot_entry)
+        slots = FlatSlots(self.poset, pairs)
+        slot, slot_entry = ragged(slots.lengths)
+        source = self.joined_places(slots.inner[slot], slot_entry)
         block = FlatBlock(
             counting=indices(self.poset.counting[group.regions]),
             source=indices(source),
-            region_of_entry=Segments(ragged(entries[group.regions])[0], len(group.regions)),
-            region_of_slot_entry=indices(self.position[outer][slot]),
+            region_of_entry=Segments(
+                ragged(self.poset.entries[group.regions])[0], len(group.regions)
+            ),
+            region_of_slot_entry=indices(self.position[slots.outer][slot]),
             slot_of_slot_entry=Segments(slot, len(pairs)),
-            entry_of_link=indices(self.start[outer][link_slot] + link_entry),
-            slot_entry_of_link=Segments(offsets(entries[inner])[link_slot] + link_part, len(slot)),
-            mobius_terms=self._mobius_terms(pairs),
+            stages=slots.stages(self.start),
+            mobius_terms=slots.mobius_terms(),
         )
         return block, source
-
-    def _mobius_terms(self, pairs: np.ndarray) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """One term for each entry of b, for each chain a ⊃ b ⊃ e with μ(b, e) ≠ 0."""
-        poset = self.poset
-        outer, inner, _ = poset.pairs.where(pairs)
-        starts = offsets(poset.entries[inner])
-        numbers = poset.matrix(np.where(poset.mobius != 0, np.arange(len(poset.mobius)) + 1, 0))
-        numbers.eliminate_zeros()
-        sets.check_pairs(sets.sizes(numbers)[inner].sum())
-        chains = numbers[inner].tocoo()
-        slot, lower = chains.row, chains.data - 1
-        start_of_pair = np.zeros(len(poset.mobius), int)
-        start_of_pair[pairs] = starts
-        read_start = sets.lookup(poset.matrix(start_of_pair), outer[slot], chains.col)
-        chain, entry, part = self.restrictions(inner[slot], poset.pairs.axes[lower])
-        return (
-            indices(starts[slot][chain] + entry),
-            indices(read_start[chain] + part),
-            indices(poset.mobius[lower][chain]),
-        )
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Layout) and self.poset == other.poset
 
     def __hash__(self) -> int:
         return hash(self.poset)
-
-
-def c_strides(shapes: Int[np.ndarray, "item axis"]) -> Int[np.ndarray, "item axis"]:
-    return np.cumprod(shapes[:, ::-1], axis=1)[:, ::-1] // shapes
-
-
-def sub_entries(shape: tuple[int, ...], strides: np.ndarray) -> Int[np.ndarray, "item entry"]:
-    """For each row of strides, the sum of stride times index at every entry of a table."""
-    places = np.zeros((len(strides), 1), np.int32)
-    for size, stride in zip(shape, strides.T.astype(np.int32), strict=True):
-        steps = stride[:, None, None] * np.arange(size, dtype=np.int32)
-        places = (places[:, :, None] + steps).reshape(len(strides), -1)
-    return places
-
-
-def check_links(count: int) -> None:
-    if count > MAX_LINKS:
-        raise ValueError(
-            f"these regions need an index of {count} entries; the limit is {MAX_LINKS}."
-            " Choose fewer or smaller clusters"
-        )
 
 
 def _groups(poset: Poset) -> Iterator[Group]:
@@ -191,6 +137,7 @@ def _groups(poset: Poset) -> Iterator[Group]:
     kind = 3 * shape_of + level
     work = np.bincount(kind, poset.entries * (1.0 + subregions))
     flat, reductions = np.ones(len(poset), bool), 0
+    allowed = DENSE_REDUCTIONS * (4 if work.sum() > LONG_SWEEP else 1)
     for chosen in np.argsort(-work, kind="stable")[:8]:
         regions = np.flatnonzero(kind == chosen)
         level_work = work[chosen % 3 :: 3].sum()
@@ -199,10 +146,11 @@ def _groups(poset: Poset) -> Iterator[Group]:
             continue
         used = axes[kind[outer] == chosen]
         slots = tuple(np.unique(used).tolist())
-        if len(slots) > DENSE_REDUCTIONS or 3 * len(used) < len(slots) * len(regions):
+        if len(slots) > allowed or 3 * len(used) < len(slots) * len(regions):
             continue
-        cost = 2 + len(reduction_plan(shapes[chosen // 3], slots))
-        if reductions + cost <= DENSE_REDUCTIONS:
+        shape = shapes[chosen // 3]
+        cost = (2 + len(reduction_plan(shape, slots))) * max(1, len(shape) / 4)
+        if reductions + cost <= allowed:
             reductions += cost
             flat[regions] = False
             yield Group(chosen % 3, regions, slots)

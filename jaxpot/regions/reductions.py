@@ -62,8 +62,9 @@ def logaddexp(first: Array, second: Array) -> Array:
 
 @logaddexp.defjvp
 def _logaddexp_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple:
-    share = jax.nn.sigmoid(primals[0] - primals[1])
-    return logaddexp(*primals), share * tangents[0] + (1 - share) * tangents[1]
+    # Not one minus the other: a tiny share may meet the huge tangent of a log-probability.
+    first, second = (jax.nn.sigmoid(sign * (primals[0] - primals[1])) for sign in (1, -1))
+    return logaddexp(*primals), first * tangents[0] + second * tangents[1]
 
 
 def reduce_axis(values: Array, axis: int, how: Reduction) -> Array:

@@ -11,7 +11,8 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxpot.regions import sets
-from jaxpot.regions.layout import Layout, c_strides, check_links, sub_entries
+from jaxpot.regions.layout import Layout
+from jaxpot.regions.links import c_strides, check_links, sub_entries
 from jaxpot.regions.operators import Tables, join
 from jaxpot.regions.reductions import add_at, indices, keep, take
 

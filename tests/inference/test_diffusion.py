@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxpot as jp
-from jaxpot.regions import layout, terms
+from jaxpot.regions import layout, links, terms
 from jaxpot.regions.blocks import DenseBlock, FlatBlock
 from jaxpot.regions.reductions import logaddexp
 from tests.inference import by_hand
@@ -27,17 +27,21 @@ def assert_follows_the_closed_form(graph, states, factors):
     for group, tables in zip(scopes, found.factor_marginals, strict=True):
         assert_allclose(tables, [marginal(scope) for scope in group], atol=1e-12)
     for variable, row in enumerate(np.asarray(found.marginals)):
-        assert_allclose(row, np.pad(marginal([variable]), (0, len(row) - states[variable])), atol=1e-12)
+        assert_allclose(
+            row, np.pad(marginal([variable]), (0, len(row) - states[variable])), atol=1e-12
+        )
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_flat_blocks_on_random_hypergraphs(float64, seed):
+def test_flat_blocks_on_random_hypergraphs(float64, monkeypatch, seed):
+    monkeypatch.setattr(links, "STAGED_LINKS", 0 if seed else np.inf)
     random = np.random.default_rng(seed)
     states = random.integers(1, 4, 8)
-    scopes = [random.choice(7, size, replace=False) for size in (1, 2, 2, 3, 3, 3, 4, 4, 4)]
+    scopes = [random.choice(7, size, replace=False) for size in (1, 2, 3, 3, 4, 4, 5, 5, 5)]
     factors = [(scope, random.standard_normal(states[scope])) for scope in [*scopes, scopes[1]]]
     graph = jp.RegionGraph(by_hand.grouped(factors)[0], states, clusters=[])
     assert all(isinstance(block, FlatBlock) for block in graph.operators.blocks)
+    assert len(graph.operators.blocks[-1].stages) == (3 if seed else 1)
     assert_follows_the_closed_form(graph, states, factors)
 
 
@@ -63,17 +67,21 @@ def test_one_step_has_the_published_values(float64):
     scopes, states, energies = jp.ising(jp.lattice((3, 3)), 0.4, 0.1)
     graph = jp.RegionGraph(scopes, states, jp.plaquettes((3, 3)))
     start, after = (jp.diffuse(graph, energies, steps) for steps in (0, 1))
-    assert_allclose([start.marginals[4, 0], start.log_partition], [0.549833997312, 7.375406696730], atol=1e-10)
-    assert_allclose([after.marginals[4, 0], after.log_partition], [0.622171062115, 7.406605839503], atol=1e-10)
+    assert_allclose(
+        [start.marginals[4, 0], start.log_partition], [0.549833997312, 7.375406696730], atol=1e-10
+    )
+    assert_allclose(
+        [after.marginals[4, 0], after.log_partition], [0.622171062115, 7.406605839503], atol=1e-10
+    )
     assert_allclose(after.history, [start.residual])
     assert not after.converged
 
 
-def test_a_state_on_its_way_up_is_not_convergence():
+def test_a_state_on_its_way_up_is_not_convergence(float64):
     costly = np.array([[[600.0, 600], [0, 0]]] * 2)
     graph = jp.RegionGraph([[[1, 0], [1, 2]], [[1]]], 2)
     energies = [costly, np.array([[0.0, 1000]])]
-    early, late = (jp.diffuse(graph, energies, steps) for steps in (2, 60))
+    early, late = (jp.diffuse(graph, energies, steps, step_size=0.1) for steps in (2, 200))
     assert early.residual < 1e-6
     assert not early.converged
     assert late.converged
