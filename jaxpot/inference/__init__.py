@@ -2,9 +2,9 @@
 
 from jaxpot.inference.automatic import infer
 from jaxpot.inference.covariance import LinearResponse, linear_response
-from jaxpot.inference.likelihood import log_likelihood, log_weight, without_padding
 from jaxpot.inference.diffusion import diffuse
 from jaxpot.inference.junction.queries import exact, sample
+from jaxpot.inference.likelihood import log_likelihood, log_weight, without_padding
 from jaxpot.inference.modes import Mode, infer_most_probable, most_probable
 from jaxpot.inference.solution import ConvergenceError, Solution
 from jaxpot.inference.solver import solve

@@ -26,6 +26,8 @@ def empty_history(like: Slots) -> History:
 
 def extrapolate(history: History, iterate: Slots, residual: Slots) -> tuple[Slots, History]:
     """The affine mix of this iterate and the stored ones whose residuals mix to the least norm."""
+    if not iterate:
+        return iterate, history
     differences = [
         (ring - new).reshape(MEMORY, -1)
         for ring, new in zip(history.residuals, residual, strict=True)

@@ -30,11 +30,15 @@ class LinearResponse(eqx.Module):
     derivative: Callable[[Energies], tuple[Array, Energies]]
     structure: Structure = eqx.field(static=True)
 
-    def covariance_product(self, vector: Float[ArrayLike, "variable state"]) -> Float[Array, "variable state"]:
+    def covariance_product(
+        self, vector: Float[ArrayLike, "variable state"]
+    ) -> Float[Array, "variable state"]:
         r"""$\mathrm{Cov}([x_i = s], \sum_j v_j(x_j))$ for every variable i and state s."""
         marginals = self.solution.marginals
         if np.shape(vector) != marginals.shape:
-            raise ValueError(f"the vector has shape {np.shape(vector)}, but the marginals have {marginals.shape}")
+            raise ValueError(
+                f"the vector has shape {np.shape(vector)}, but the marginals have {marginals.shape}"
+            )
         vector = jnp.asarray(vector, marginals.dtype)
         change, in_factor = _as_factors(self.structure, -vector, self.scaled_energies)
         alone = marginals * (vector - jnp.sum(marginals * vector, axis=1, keepdims=True))
@@ -47,7 +51,9 @@ class LinearResponse(eqx.Module):
             if not 0 <= variable < variables:
                 raise ValueError(f"there is no variable {variable}; there are {variables}")
         each = np.arange(states[second])
-        indicators = jnp.zeros((len(each), *self.solution.marginals.shape)).at[each, second, each].set(1)
+        indicators = (
+            jnp.zeros((len(each), *self.solution.marginals.shape)).at[each, second, each].set(1)
+        )
         return jax.vmap(self.covariance_product)(indicators)[:, first, : states[first]].T
 
     def susceptibility(self, values: ArrayLike = (1.0, -1.0)) -> Float[Array, ""]:
@@ -57,7 +63,9 @@ class LinearResponse(eqx.Module):
         """
         shape = self.solution.marginals.shape
         if np.shape(values) not in (shape, shape[1:]):
-            raise ValueError(f"values has shape {np.shape(values)}; give one per state, {shape[1:]}, or {shape}")
+            raise ValueError(
+                f"values has shape {np.shape(values)}; give one per state, {shape[1:]}, or {shape}"
+            )
         values = jnp.broadcast_to(jnp.asarray(values), shape)
         return self.beta * jnp.sum(values * self.covariance_product(values)) / shape[0]
 
@@ -100,11 +108,18 @@ def linear_response(
 
     # In βh, and not in h, the response is still there at β = 0.
     finite = [jnp.where(jnp.isposinf(table), 0, table) for table in energies]
-    scaled = [jnp.where(jnp.isposinf(table), table, beta * part) for table, part in zip(energies, finite, strict=True)]
+    scaled = [
+        jnp.where(jnp.isposinf(table), table, beta * part)
+        for table, part in zip(energies, finite, strict=True)
+    ]
     _, derivative, found = jax.linearize(marginals, scaled, has_aux=True)
-    mean_energy = sum(map(jnp.sum, map(jnp.multiply, found.factor_marginals, finite)), jnp.zeros_like(beta))
+    mean_energy = sum(
+        map(jnp.sum, map(jnp.multiply, found.factor_marginals, finite)), jnp.zeros_like(beta)
+    )
     free_energy = -found.log_partition / beta
-    solution = eqx.tree_at(lambda found: (found.energy, found.free_energy), found, (mean_energy, free_energy))
+    solution = eqx.tree_at(
+        lambda found: (found.energy, found.free_energy), found, (mean_energy, free_energy)
+    )
     return LinearResponse(solution, beta, scaled, derivative, graph.structure)
 
 
@@ -119,6 +134,8 @@ def _as_factors(structure: Structure, vector: Array, like: Energies) -> tuple[En
             placed[new] = True
             if len(new):
                 others = [other for other in range(1, table.ndim) if other != axis]
-                table = table.at[factors].add(jnp.expand_dims(vector[new, : table.shape[axis]], others))
+                table = table.at[factors].add(
+                    jnp.expand_dims(vector[new, : table.shape[axis]], others)
+                )
         tables.append(table)
     return tables, placed

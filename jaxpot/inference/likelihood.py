@@ -49,7 +49,9 @@ def log_weight(
     outside = ((data < -int(hidden)) | (data >= structure.states)).any()
     message = "data holds a state that its variable does not have; states count from 0"
     message += ", and -1 is hidden" if hidden else ", and hidden=False allows no -1"
-    rows = jnp.asarray(raise_if(data, outside, ValueError(message)), jnp.int32).reshape(-1, structure.variables)
+    rows = jnp.asarray(raise_if(data, outside, ValueError(message)), jnp.int32).reshape(
+        -1, structure.variables
+    )
     if not hidden:
         return _whole_log_weights(structure, energies, beta, rows).reshape(data.shape[:-1])
 
@@ -100,7 +102,9 @@ def without_padding(
     structure, where = graph.structure, jnp.asarray(where)
     energies, _, observed = checked_inputs(structure, energies, 1.0, evidence)
     if where.shape != (structure.variables,) or where.dtype != bool:
-        raise ValueError(f"where must be {structure.variables} booleans, not {where.dtype} {where.shape}")
+        raise ValueError(
+            f"where must be {structure.variables} booleans, not {where.dtype} {where.shape}"
+        )
     tables = [
         jnp.where(jnp.expand_dims(where[scopes].all(axis=1), range(1, table.ndim)), table, 0)
         for scopes, table in zip(structure.scopes, energies, strict=True)

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxpot.inference import anderson, sweep
-from jaxpot.inference.iteration import STRIDE
-from jaxpot.regions.operators import Operators, Slots, Tables
+from jaxpot.inference import linear_diffusion, sweep
+from jaxpot.inference.linear_diffusion import Equilibrium
+from jaxpot.regions.operators import Slots, Tables
 from jaxpot.regions.reductions import choose
 
 SINGULAR = (
@@ -21,18 +21,6 @@ SINGULAR = (
 )
 
 NEWTON_STEPS = 3
-
-
-class Equilibrium(NamedTuple):
-    """Where a solve ended, and the settings that its derivatives inherit."""
-
-    operators: Operators
-    flux: Slots
-    converged: Bool[Array, ""]
-    residual: Float[Array, ""]
-    tol: Float[Array, ""]
-    step_size: Float[Array, ""]
-    max_steps: Int[Array, ""]
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
@@ -85,11 +73,12 @@ def _differentiable_if_jvp(primals: tuple[Array, Array], tangents: tuple) -> tup
     return differentiable_if(value, sound), spoiled
 
 
-class _Solved(NamedTuple):
-    flux_change: Slots
+class _Refinement(NamedTuple):
+    number: Int[Array, ""]
+    flux: Slots
     motion: Tables
-    amplification: Float[Array, ""]
-    converged: Bool[Array, ""]
+    reliable: Bool[Array, ""]
+    goes_on: Bool[Array, ""]
 
 
 def _response(potential: Tables, at: Equilibrium, change: Tables) -> tuple[Tables, Bool[Array, ""]]:
@@ -99,99 +88,31 @@ def _response(potential: Tables, at: Equilibrium, change: Tables) -> tuple[Table
     that could matter, Newton steps refine the flux until the motion stops changing. At a singular
     point it never does.
     """
-    eps = float(jnp.finfo(at.tol.dtype).eps)
+    largest_amplification = 4 / float(jnp.finfo(at.tol.dtype).eps) ** 0.5
     size = sweep.largest(map(jnp.abs, change))
     unit = jnp.where(size > 0, size, 1)
     change = tuple(part / unit for part in change)
 
-    def phase(carry: tuple) -> tuple:
-        number, flux, motion, _, _ = carry
-        newton = number % 2 == 1
-        solved = _linear_solve(potential, at._replace(flux=flux), change, newton)
-        moved = sweep.largest(
-            jnp.abs(new - old) for new, old in zip(solved.motion, motion, strict=True)
-        )
+    # Responses and Newton steps take turns in one loop, so that the solver is compiled once.
+    def refine(last: _Refinement) -> _Refinement:
+        newton = last.number % 2 == 1
+        solved = linear_diffusion.solve(potential, at._replace(flux=last.flux), change, newton)
+        moved = sweep.largest(map(jnp.abs, map(jnp.subtract, solved.motion, last.motion)))
         steady = moved <= 0.01 * sweep.largest(map(jnp.abs, solved.motion))
         harmless = solved.amplification**2 * at.residual <= 0.01
-        reliable = ~newton & jnp.where(number == 0, harmless, steady)
-        possible = solved.converged & (solved.amplification < 4 / eps**0.5)
-        flux = jax.tree.map(
-            lambda old, step: old + jnp.where(newton, step, 0), flux, solved.flux_change
+        possible = solved.converged & (solved.amplification < largest_amplification)
+        reliable = possible & ~newton & jnp.where(last.number == 0, harmless, steady)
+        return _Refinement(
+            last.number + 1,
+            choose(newton, tuple(map(jnp.add, last.flux, solved.flux_change)), last.flux),
+            choose(newton, last.motion, solved.motion),
+            reliable,
+            goes_on=possible & ~reliable & (last.number < 2 * NEWTON_STEPS),
         )
-        motion = choose(newton, motion, solved.motion)
-        goes_on = possible & ~reliable & (number < 2 * NEWTON_STEPS)
-        return number + 1, flux, motion, reliable & possible, goes_on
 
-    zeros = tuple(map(jnp.zeros_like, change))
-    start = jnp.zeros((), jnp.int32), at.flux, zeros, size == 0, at.converged & (size > 0)
-    _, _, motion, reliable, _ = lax.while_loop(lambda carry: carry[-1], phase, start)
     # A NaN that came in goes on as NaN; it is no sign of a singular point.
-    return tuple(part * unit for part in motion), reliable | ~jnp.isfinite(size)
-
-
-def _linear_solve(
-    potential: Tables, at: Equilibrium, change: Tables, newton: Bool[Array, ""]
-) -> _Solved:
-    """Run the linearised diffusion until it cancels `change`, or for `newton` the residual."""
-    operators, eps = at.operators, float(jnp.finfo(at.tol.dtype).eps)
-
-    def observe(potential: Tables, flux: Slots) -> tuple[Slots, Slots, Tables]:
-        state = sweep.beliefs(operators, potential, flux)
-        return state.log_residual, state.log_marginals, state.log_tables
-
-    (residual, log_marginals, log_tables), linear = jax.linearize(observe, potential, at.flux)
-    marginals, beliefs = tuple(map(jnp.exp, log_marginals)), tuple(map(jnp.exp, log_tables))
-    change = tuple(jnp.where(newton, 0, part) for part in change)
-
-    def linear_residual(flux: Slots) -> Slots:
-        moved = linear(change, flux)[0]
-        return tuple(
-            part + jnp.where(newton, own, 0) for part, own in zip(moved, residual, strict=True)
-        )
-
-    def advance(flux: Slots, residual: Slots) -> Slots:
-        return sweep.advance(operators, flux, residual, at.step_size, jnp.inf)
-
-    def size(weights: Slots, parts: Slots) -> Array:
-        return sweep.largest(
-            weight * jnp.abs(part) for weight, part in zip(weights, parts, strict=True)
-        ).astype(at.tol.dtype)
-
-    forcing = size(beliefs, change)
-    share = jnp.where(newton, 0.01, 10 * jnp.maximum(at.tol, 4 * eps))
-
-    def stride(carry: tuple) -> tuple:
-        steps, flux, history, first, _ = carry
-        untested = jnp.where(steps > 0, STRIDE - 1, 0)
-        flux = lax.fori_loop(
-            0, untested, lambda _, flux: advance(flux, linear_residual(flux)), flux
-        )
-        left = linear_residual(flux)
-        error = size(marginals, left)
-        first = jnp.where(steps > 0, first, error)
-        converged = error <= share * first + 8 * eps * (forcing + newton + size(marginals, flux))
-        weighted = tuple(
-            jnp.sqrt(weight) * part for weight, part in zip(marginals, left, strict=True)
-        )
-        if flux:
-            mixed, history = anderson.extrapolate(history, advance(flux, left), weighted)
-            flux = choose(converged, flux, mixed)
-        return steps + untested + 1, flux, history, first, converged
-
-    zeros = operators.zero_slots(at.tol.dtype)
-    _, flux, _, first, converged = lax.while_loop(
-        lambda carry: ~carry[-1] & (carry[0] <= at.max_steps),
-        stride,
-        (
-            jnp.zeros((), jnp.int32),
-            zeros,
-            anderson.empty_history(zeros),
-            jnp.zeros_like(at.tol),
-            jnp.array(False),
-        ),
-    )
-    _, moved_marginals, moved_tables = linear(change, flux)
-    amplification = size(marginals, moved_marginals) / jnp.maximum(
-        jnp.maximum(first, forcing), jnp.finfo(at.tol.dtype).tiny
-    )
-    return _Solved(flux, tuple(map(jnp.multiply, beliefs, moved_tables)), amplification, converged)
+    trivial = (size == 0) | ~jnp.isfinite(size)
+    zeros = tuple(map(jnp.zeros_like, change))
+    start = _Refinement(jnp.int32(0), at.flux, zeros, trivial, at.converged & ~trivial)
+    end = lax.while_loop(lambda last: last.goes_on, refine, start)
+    return tuple(part * size for part in end.motion), end.reliable

@@ -112,7 +112,11 @@ def _solve(
     scaled = scale(operators, terms, energies, beta, evidence)
     fault = input_fault(invalid(states, energies, beta, evidence), scaled.impossible)
     problem = iteration.Problem(
-        operators, lax.stop_gradient(scaled), jnp.int32(max_steps), jnp.array(tolerances, dtype), shows_progress
+        operators,
+        lax.stop_gradient(scaled),
+        jnp.int32(max_steps),
+        jnp.array(tolerances, dtype),
+        shows_progress,
     )
     start = first_flux(operators, problem.scaled.potential, warm, jnp.asarray(perturb, dtype))
     run = iteration.begin(problem, start, jnp.asarray(step_size, dtype), fault != Fault.NONE)

@@ -95,6 +95,12 @@ def _accelerate(problem: Problem, start: Run) -> Run:
         misled = run.residual > 3 * before.residual
         history = history._replace(stored=jnp.where(misled, 0, history.stored))
         mixed, history = anderson.extrapolate(history, run.flux, weighted)
+        # A leap may go no further than a sweep can, which keeps the flux far from overflow.
+        reach = sweep.reach(problem.scaled.largest)
+        mixed = tuple(
+            jnp.clip(new, old - reach, old + reach)
+            for new, old in zip(mixed, run.flux, strict=True)
+        )
         # Convergence is judged on plain sweeps.
         flux = choose(run.unfinished & (run.residual > run.tol), mixed, run.flux)
         gained = (run.residual < best / 2) | (run.residual <= run.tol)

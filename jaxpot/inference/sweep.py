@@ -95,11 +95,17 @@ def advance(
     rule: Flux = bethe_kikuchi_flux,
 ) -> Slots:
     """φ + step Φ."""
-    # Where beliefs tend to 0, D can grow exponentially until it overflows. The clip follows the
-    # energies, since a tight one would make strong couplings slow and unstable.
-    limit = 100 + largest_energy
+    limit = reach(largest_energy)
     change = rule(operators, tuple(jnp.clip(part, -limit, limit) for part in log_residual))
     return tuple(old + step_size * part for old, part in zip(flux, change, strict=True))
+
+
+def reach(largest_energy: Float[Array, ""] | float) -> Float[Array, ""] | float:
+    """The clip on D, which can grow exponentially where beliefs tend to 0.
+
+    It follows the energies, since a tight one would make strong couplings slow and unstable.
+    """
+    return 100 + largest_energy
 
 
 def largest(arrays: Iterable[Array]) -> Float[Array, ""]:

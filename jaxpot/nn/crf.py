@@ -42,7 +42,9 @@ class CRF(eqx.Module):
     graph: RegionGraph
     method: Callable[..., Solution] = eqx.field(static=True, default=solve)
 
-    def __call__(self, inputs: Any, evidence: Evidence = None, *, where: Mask = None, **options: Any) -> Solution:
+    def __call__(
+        self, inputs: Any, evidence: Evidence = None, *, where: Mask = None, **options: Any
+    ) -> Solution:
         """The marginals of the labels, given the input."""
         energies = self.network(inputs)
         if where is not None:
@@ -50,7 +52,13 @@ class CRF(eqx.Module):
         return self.method(self.graph, energies, evidence=evidence, **options)
 
     def loss(
-        self, inputs: Any, labels: Int[ArrayLike, " variable"], *, where: Mask = None, hidden: bool | None = None, **options: Any
+        self,
+        inputs: Any,
+        labels: Int[ArrayLike, " variable"],
+        *,
+        where: Mask = None,
+        hidden: bool | None = None,
+        **options: Any,
     ) -> Float[Array, ""]:
         r"""$-\ln P(x \mid u)$. A label of -1 is summed out; `hidden=False` says that there is none."""
         energies, padding = self.network(inputs), 0.0
@@ -59,18 +67,32 @@ class CRF(eqx.Module):
             labels = jnp.where(jnp.asarray(where), labels, 0)
             # With no factor left, each variable of the padding is uniform.
             padding = jnp.sum(jnp.where(jnp.asarray(where), 0, np.log(self.graph.structure.states)))
-        return -log_likelihood(self.graph, energies, labels, hidden=hidden, method=self.method, **options) - padding
+        return (
+            -log_likelihood(
+                self.graph, energies, labels, hidden=hidden, method=self.method, **options
+            )
+            - padding
+        )
 
     def marginal_loss(
-        self, inputs: Any, labels: Int[ArrayLike, " variable"], *, where: Mask = None, **options: Any
+        self,
+        inputs: Any,
+        labels: Int[ArrayLike, " variable"],
+        *,
+        where: Mask = None,
+        **options: Any,
     ) -> Float[Array, ""]:
         r"""$-\sum_i \ln P(x_i \mid u)$, over the labels that are not -1."""
         labels, states = jnp.asarray(labels), self.graph.structure.states
         if labels.shape != states.shape or labels.dtype.kind not in "iu":
-            raise ValueError(f"labels must be {len(states)} ints, not {labels.dtype} {labels.shape}")
+            raise ValueError(
+                f"labels must be {len(states)} ints, not {labels.dtype} {labels.shape}"
+            )
         counted = (labels >= 0) & (True if where is None else jnp.asarray(where))
         beyond = ValueError("a label is past the last state of its variable")
-        labels = raise_if(jnp.where(counted, labels, 0), (counted & (labels >= states)).any(), beyond)
+        labels = raise_if(
+            jnp.where(counted, labels, 0), (counted & (labels >= states)).any(), beyond
+        )
         found = self(inputs, where=where, **options)
         chosen = found.marginals[np.arange(len(states)), labels]
         loss = -jnp.sum(jnp.log(jnp.where(counted, chosen, 1)))

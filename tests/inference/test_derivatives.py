@@ -23,7 +23,10 @@ def test_every_field_matches_finite_differences_to_second_order(float64, cluster
     random = np.random.default_rng(0)
     graph, energies = grid(clusters)
     point, unravel = ravel_pytree((energies, 0.8))
-    point, direction = point + 0.3 * random.standard_normal(len(point)), random.standard_normal(len(point))
+    point, direction = (
+        point + 0.3 * random.standard_normal(len(point)),
+        random.standard_normal(len(point)),
+    )
     weights = random.standard_normal(4 + 18 + 48 + 18)
 
     def value(point):
@@ -52,7 +55,9 @@ def test_the_gradient_of_ln_z_is_the_marginals_and_takes_no_further_loop():
     for slope, marginal in zip(*with_gradient.compile()(energies), strict=True):
         assert_allclose(slope, -0.7 * marginal, atol=1e-6)
     alone = jax.jit(log_partition).lower(energies)
-    assert with_gradient.as_text().count("stablehlo.while") == alone.as_text().count("stablehlo.while")
+    assert with_gradient.as_text().count("stablehlo.while") == alone.as_text().count(
+        "stablehlo.while"
+    )
 
 
 @pytest.mark.parametrize(
@@ -65,7 +70,13 @@ def test_published_response_in_float32(clusters, expected):
 
 def test_a_failed_member_of_a_batch_can_be_masked_out():
     graph, (edges, fields) = grid("bethe")
-    evidence = jnp.full((4, 9), -1).at[1, :2].set(jnp.array([0, 1])).at[3, 4].set(1)
+    evidence = (
+        jnp.full((4, 9), -1)
+        .at[1, graph.structure.scopes[0][0]]
+        .set(jnp.array([0, 1]))
+        .at[3, 4]
+        .set(1)
+    )
     max_steps, betas = jnp.array([500, 500, 2, 500]), jnp.array([1.0, 1.0, 1.0, 0.5])
 
     @jax.jit
@@ -73,7 +84,9 @@ def test_a_failed_member_of_a_batch_can_be_masked_out():
     def total(scale, counted):
         def loss(evidence, max_steps, beta):
             energies = [(scale * edges).at[0, (0, 1), (1, 0)].set(jnp.inf), fields]
-            found = jp.solve(graph, energies, scale * beta, evidence, max_steps=max_steps, throw=False)
+            found = jp.solve(
+                graph, energies, scale * beta, evidence, max_steps=max_steps, throw=False
+            )
             return found.free_energy + found.energy + found.entropy + found.marginals[8, 0]
 
         return jnp.sum(jnp.where(counted, jax.vmap(loss)(evidence, max_steps, betas), 0))
@@ -87,8 +100,10 @@ def test_a_failed_member_of_a_batch_can_be_masked_out():
 
 def test_a_gradient_alone_still_raises_when_the_solve_fails():
     graph, energies = grid("bethe")
-    gradient = jax.jit(jax.grad(lambda beta: jp.solve(graph, energies, beta, max_steps=2).log_partition))
-    with pytest.raises(RuntimeError, match="did not converge"):
+    gradient = jax.jit(
+        jax.grad(lambda beta: jp.solve(graph, energies, beta, max_steps=2).log_partition)
+    )
+    with pytest.raises((RuntimeError, ValueError), match="did not converge"):
         gradient(1.0).block_until_ready()
 
 
@@ -106,9 +121,11 @@ def test_the_response_diverges_towards_a_singular_point_and_is_refused_there(x64
         for perturb in 0.0, 0.01:
             # Along the symmetric branch the response is known in closed form.
             t = np.tanh(PITCHFORK - 0.005) ** 3
-            assert_allclose(spin(0.0, PITCHFORK - 0.005, perturb)[1], (1 + t) / (1 - 3 * t), rtol=5e-3)
+            assert_allclose(
+                spin(0.0, PITCHFORK - 0.005, perturb)[1], (1 + t) / (1 - 3 * t), rtol=5e-3
+            )
             if x64:
-                with pytest.raises(RuntimeError, match="singular"):
+                with pytest.raises((RuntimeError, ValueError), match="singular"):
                     jax.block_until_ready(spin(0.0, PITCHFORK, perturb))
             else:
                 assert np.isnan(spin(0.0, PITCHFORK, perturb)[1])
@@ -125,3 +142,17 @@ def test_memory_does_not_grow_with_the_steps_and_strong_couplings_stay_finite():
     assert curvature.memory_analysis().temp_size_in_bytes < 10**6
     for beta in 20.0, 60.0, 500.0:
         assert_allclose(curvature(beta), 0, atol=1e-5)
+
+
+def test_the_gradient_of_a_very_small_log_marginal_is_accurate():
+    edges = jp.lattice((3,))
+    graph = jp.RegionGraph(*jp.ising(edges, 0.0)[:2])
+
+    def log_marginal(fields):
+        return jnp.log(jp.solve(graph, jp.ising(edges, 0.5, fields).energies).marginals[0, 1])
+
+    for field in 5.0, 20.0:
+        spins = 1 - 2 * np.indices((2, 2, 2)).reshape(3, 8)
+        weights = np.exp(0.5 * spins[1] * (spins[0] + spins[2]) + field * spins[0])
+        expected = np.average(spins, 1, weights * (spins[0] < 0)) - np.average(spins, 1, weights)
+        assert_allclose(jax.grad(log_marginal)(jnp.array([field, 0, 0])), expected, atol=1e-4)

@@ -26,7 +26,11 @@ TRIANGLES = model([(0, 1), (2, 1), (0, 2), (1, 3), (2, 3), (3, 4), (2, 4)])
 
 @pytest.mark.parametrize(
     ("factors", "clusters", "method", "beta"),
-    [(TREE, "bethe", jp.solve, 0.0), (TRIANGLES, jp.loops(3), jp.solve, 0.7), (TRIANGLES, "bethe", jp.exact, 0.7)],
+    [
+        (TREE, "bethe", jp.solve, 0.0),
+        (TRIANGLES, jp.loops(3), jp.solve, 0.7),
+        (TRIANGLES, "bethe", jp.exact, 0.7),
+    ],
     ids=["tree", "junction tree as regions", "exact"],
 )
 def test_linear_response_equals_enumeration(float64, factors, clusters, method, beta):
@@ -38,12 +42,20 @@ def test_linear_response_equals_enumeration(float64, factors, clusters, method, 
     def measure(energies):
         response = jp.linear_response(graph, energies, beta, {3: 1}, method=method)
         products = jax.vmap(response.covariance_product)(jnp.eye(18).reshape(18, 6, 3))
-        return products, response.susceptibility(values), response.specific_heat(), response.solution.energy
+        return (
+            products,
+            response.susceptibility(values),
+            response.specific_heat(),
+            response.solution.energy,
+        )
 
     products, susceptibility, heat, energy = measure(energies)
     _, joint = by_hand.enumerated(scopes, STATES, energies, beta, {3: 1})
     states, weights = np.argwhere(joint > 0), joint[joint > 0]
-    totals = sum(table[np.arange(len(group)), *states[:, group].transpose(2, 0, 1)].sum(1) for group, table in zip(scopes, energies, strict=True))
+    totals = sum(
+        table[np.arange(len(group)), *states[:, group].transpose(2, 0, 1)].sum(1)
+        for group, table in zip(scopes, energies, strict=True)
+    )
     features = np.column_stack([np.eye(3)[states].reshape(-1, 18), values[states].sum(1), totals])
     covariance = np.cov(features.T, aweights=weights, bias=True)
     assert_allclose(products.reshape(18, 18), covariance[:18, :18], atol=1e-7)
@@ -56,7 +68,9 @@ def test_likelihood_with_and_without_hidden_variables_equals_enumeration():
     graph = jp.RegionGraph(scopes, STATES)
     _, joint = by_hand.enumerated(scopes, STATES, energies, 0.7)
     whole = np.array([[1, 2, 0, 1, 1, 0], [0, 1, 0, 0, 0, 0]])
-    assert_allclose(np.exp(jp.log_likelihood(graph, energies, whole, 0.7)), joint[*whole.T], rtol=1e-5)
+    assert_allclose(
+        np.exp(jp.log_likelihood(graph, energies, whole, 0.7)), joint[*whole.T], rtol=1e-5
+    )
     partial = jp.log_likelihood(graph, energies, np.array([1, -1, 0, -1, 2, 1]), 0.7)
     assert_allclose(np.exp(partial), joint[1, :, 0, :, 2, 1].sum(), rtol=1e-5)
     with pytest.raises(ValueError, match="does not have"):
@@ -103,7 +117,9 @@ def test_a_crf_learns_the_parameters_that_made_its_data(loss):
     @eqx.filter_jit
     def step(crf, state):
         def mean_loss(crf):
-            return jax.vmap(lambda *example: getattr(crf, loss)(*example, **options))(signals, labels).mean()
+            return jax.vmap(lambda *example: getattr(crf, loss)(*example, **options))(
+                signals, labels
+            ).mean()
 
         updates, state = optimizer.update(eqx.filter_grad(mean_loss)(crf), state)
         return eqx.apply_updates(crf, updates), state

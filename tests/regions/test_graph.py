@@ -27,7 +27,12 @@ def test_published_counting_numbers():
     assert census(triples) == {(10, 3, 1), (10, 2, -2), (5, 1, 3)}
     sites = np.arange(27).reshape(3, 3, 3)
     cubes = np.lib.stride_tricks.sliding_window_view(sites, (2, 2, 2)).reshape(8, 8)
-    assert census(jp.RegionGraph([], [2] * 27, cubes)) == {(8, 8, 1), (12, 4, -1), (6, 2, 1), (1, 1, -1)}
+    assert census(jp.RegionGraph([], [2] * 27, cubes)) == {
+        (8, 8, 1),
+        (12, 4, -1),
+        (6, 2, 1),
+        (1, 1, -1),
+    }
     strip = jp.RegionGraph([], [2] * 5, [[0, 1, 2], [1, 2, 3], [2, 3, 4]])
     assert census(strip) == {(3, 3, 1), (2, 2, -1), (1, 1, 0)}
 
