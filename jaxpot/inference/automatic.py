@@ -1,8 +1,9 @@
 """`infer`: simplify a model, be exact where that fits, and otherwise diffuse."""
 
 import dataclasses
+import itertools
 from collections.abc import Iterator
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import numpy as np
@@ -19,12 +20,13 @@ from jaxpot.models.model import Model
 from jaxpot.regions.clusters import ClusterRule, Clusters
 from jaxpot.regions.elimination import TooWideError
 from jaxpot.regions.graph import RegionGraph
-from jaxpot.regions.mini_buckets import budget
+from jaxpot.regions.mini_buckets import Budget
 from jaxpot.regions.structure import Structure
 
 Choice = Literal["bethe"] | Clusters | ClusterRule | None
 
 BUDGET = 2**12
+_SMALLEST_BUDGET = 16
 _ENTRIES_IN_ALL = 2**23
 
 
@@ -70,16 +72,29 @@ def structure_of(model: Model) -> Structure:
     return Structure(model.scopes, model.states)
 
 
-def region_graphs(structure: Structure, clusters: Choice) -> Iterator[RegionGraph]:
-    """The regions that were asked for, or else ever smaller ones, to be tried in turn."""
-    if clusters is None:
-        # A large model gets smaller clusters, which bounds the time and memory of a sweep.
-        joins = sum(len(scopes) * max(scopes.shape[1] - 1, 0) for scopes in structure.scopes)
-        entries = min(BUDGET, _ENTRIES_IN_ALL // max(joins, 1))
-        choices = [*(budget(size) for size in (entries, entries // 16) if size >= 16), "bethe"]
-    else:
-        choices = [clusters]
-    return (RegionGraph(structure.scopes, structure.states, choice) for choice in choices)
+def default_clusters(structure: Structure) -> Budget | Literal["bethe"]:
+    """A large model gets smaller clusters, which bounds the time and memory of a sweep."""
+    joins = sum(len(scopes) * max(scopes.shape[1] - 1, 0) for scopes in structure.scopes)
+    entries = min(BUDGET, _ENTRIES_IN_ALL // max(joins, 1))
+    return Budget(entries) if entries >= _SMALLEST_BUDGET else "bethe"
+
+
+def _attempts(structure: Structure, clusters: Choice, max_steps: int) -> Iterator[tuple[Any, int]]:
+    """Clusters to try in turn, and the sweeps for each.
+
+    Where the diffusion does not settle soon on one choice under a budget, it often does on another.
+    """
+    rule = default_clusters(structure) if clusters is None else clusters
+    if not isinstance(rule, Budget):
+        yield rule, max_steps
+        return
+    share = max_steps // 3
+    for candidate in itertools.islice(rule.candidates(structure), 2):
+        yield candidate, share
+    for smaller in (rule.entries // 16, rule.entries // 256):
+        if smaller >= _SMALLEST_BUDGET:
+            yield Budget(smaller), share
+    yield "bethe", max_steps
 
 
 def _impossible(model: Model, structure: Structure) -> Solution:
@@ -122,8 +137,9 @@ def _by_diffusion(
 ) -> Solution:
     attempts = []
     with jax.enable_x64(True):
-        for graph in region_graphs(reduced.structure, clusters):
-            found = solve(graph, reduced.energies, tol=tol, max_steps=max_steps, throw=False)
+        for choice, steps in _attempts(reduced.structure, clusters, max_steps):
+            graph = RegionGraph(reduced.structure.scopes, reduced.structure.states, choice)
+            found = solve(graph, reduced.energies, tol=tol, max_steps=steps, throw=False)
             attempts.append(jax.device_get(dataclasses.replace(found, flux=None, potential=None)))
             if attempts[-1].log_partition == -np.inf:
                 return _impossible(model, reduced.whole)

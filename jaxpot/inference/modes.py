@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from jaxpot.inference import flat
-from jaxpot.inference.automatic import Choice, region_graphs, structure_of
+from jaxpot.inference.automatic import Choice, default_clusters, structure_of
 from jaxpot.inference.decoding import State, decode, improve
 from jaxpot.inference.faults import input_fault, is_traced, raise_fault
 from jaxpot.inference.inputs import Evidence, checked_inputs
@@ -106,7 +106,8 @@ def infer_most_probable(model: Model, clusters: Choice = None, *, memory: float 
         plan = None
     if plan is None:
         with jax.enable_x64(True):
-            graph = next(region_graphs(reduced.structure, clusters))
+            rule = default_clusters(reduced.structure) if clusters is None else clusters
+            graph = RegionGraph(reduced.structure.scopes, reduced.structure.states, rule)
             state = _by_max_product(graph, reduced.log_weights)
     else:
         best, state = max_product(plan, narrowed.log_weights)

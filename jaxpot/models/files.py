@@ -58,11 +58,10 @@ def write_model(path: FilePath, model: Model, evidence: FilePath | None = None) 
             raise ValueError("the name must end in .uai or .fg")
         if evidence is not None and Path(evidence).resolve() == Path(path).resolve():
             raise ValueError("the model and its evidence need a file each")
-        write_atomically(path, write(_writable(model, fold_evidence=evidence is None)))
+        apart = {} if evidence is None else {evidence: [format_evidence(model.evidence)]}
+        write_atomically({path: write(_writable(model, fold_evidence=not apart)), **apart})
     except ValueError as error:
         raise ValueError(f"{file_name(path)}: {error}") from None
-    if evidence is not None:
-        write_atomically(evidence, [format_evidence(model.evidence)])
 
 
 def _writable(model: Model, fold_evidence: bool) -> Model:

@@ -56,7 +56,7 @@ def write_result(path: FilePath, task: str, value: Any) -> None:
     MAR
     2 2 0.25 0.75 1 1.0
     """
-    write_atomically(path, [format_result(task, value)])
+    write_atomically({path: [format_result(task, value)]})
 
 
 def format_result(task: str, value: Any) -> str:

@@ -5,7 +5,7 @@ import re
 import shutil
 import uuid
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
@@ -16,6 +16,7 @@ from jaxtyping import Float, Int
 FilePath = str | os.PathLike[str]
 
 MAX_FILE_BYTES = 2**29
+_PIECE = 2**16
 _MAX_WHOLE = 2**53 - 1  # Beyond it, float64 skips integers.
 _TOKEN = re.compile(r"\S+")
 _SPACE = re.compile(r"\s")
@@ -25,11 +26,15 @@ _LARGE_NEGATIVE_EXPONENT = re.compile(r"-0*[1-9]\d\d")
 
 def read_text(path: FilePath) -> str:
     """The text of a file, without its comments."""
+    pieces, size = [], os.stat(path).st_size
     with open(path, encoding="utf-8-sig", errors="replace") as file:
-        # A pipe has no size to check beforehand.
-        too_large = os.fstat(file.fileno()).st_size > MAX_FILE_BYTES
-        if too_large or len(text := file.read(MAX_FILE_BYTES + 1)) > MAX_FILE_BYTES:
-            raise ValueError(f"{file_name(path)}: larger than {MAX_FILE_BYTES >> 20} MiB")
+        # In pieces, since a pipe has no size to check beforehand.
+        while size <= MAX_FILE_BYTES and (piece := file.read(_PIECE)):
+            pieces.append(piece)
+            size = max(size, _PIECE * (len(pieces) - 1) + len(piece))
+    if size > MAX_FILE_BYTES:
+        raise ValueError(f"{file_name(path)}: larger than {MAX_FILE_BYTES >> 20} MiB")
+    text = "".join(pieces)
     return re.sub(r"#.*", "", text) if "#" in text else text
 
 
@@ -102,11 +107,11 @@ class Tokens:
             message = self.error(f"ignored the tokens after {after}", self.position)
             warnings.warn(str(message), stacklevel=4)  # The caller of the public reader.
 
-    def _chunks(self, size: int = 2**16) -> Iterator[tuple[int, str]]:
+    def _chunks(self) -> Iterator[tuple[int, str]]:
         """Pieces of whole tokens, so that a string for each token never fills the memory."""
         start = self.offset
         while start < len(self.text):
-            space = _SPACE.search(self.text, start + size)
+            space = _SPACE.search(self.text, start + _PIECE)
             end = space.end() if space else len(self.text)
             yield start, self.text[start:end]
             start = end
@@ -150,24 +155,28 @@ def spaced(values: Iterable[object]) -> str:
     return " ".join(map(str, values)) + "\n"
 
 
-def write_atomically(path: FilePath, pieces: Iterable[str]) -> None:
-    """Write all of the text, or leave what was at `path` as it was."""
-    if os.path.exists(path) and not os.path.isfile(path):
-        # A pipe or a device must be written to, not replaced.
-        Path(path).write_text("".join(pieces), encoding="utf-8")
-        return
-    target = Path(path).resolve()
-    draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
+def write_atomically(files: Mapping[FilePath, Iterable[str]]) -> None:
+    """Write all of each file's text, or leave what was there as it was."""
+    drafts: dict[FilePath, Path] = {}
+    path = ""
     try:
-        with open(draft, "x", encoding="utf-8", newline="\n") as file:
-            with suppress(FileNotFoundError):
-                shutil.copymode(target, draft)
-            file.writelines(pieces)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(target)
+        for path, pieces in files.items():
+            if os.path.exists(path) and not os.path.isfile(path):
+                # A pipe or a device must be written to, not replaced.
+                Path(path).write_text("".join(pieces), encoding="utf-8")
+                continue
+            drafts[path] = Path(path).resolve().with_name(f".{uuid.uuid4().hex}.tmp")
+            with open(drafts[path], "x", encoding="utf-8", newline="\n") as file:
+                with suppress(FileNotFoundError):
+                    shutil.copymode(path, drafts[path])
+                file.writelines(pieces)
+                file.flush()
+                os.fsync(file.fileno())
+        for path, draft in drafts.items():
+            draft.replace(Path(path).resolve())
     except OSError as error:
         raise OSError(error.errno, error.strerror, os.fspath(path)) from None
     finally:
-        with suppress(OSError):
-            draft.unlink()
+        for draft in drafts.values():
+            with suppress(OSError):
+                draft.unlink()

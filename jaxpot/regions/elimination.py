@@ -87,16 +87,9 @@ def junction_tree(structure: Structure, memory: float) -> JunctionTree:
     )
 
 
-def min_fill_order(structure: Structure) -> list[int]:
-    """The cheapest of a few min-fill orders of the variables that have several states."""
-    graph = _Graph.of(structure)
-    found, links = [], 0
-    for order in _min_fill_orders(graph, runs=8, shallow=False):
-        tree = _tree(graph, order)
-        found.append((tree.entries if tree else math.inf, order))
-        if not tree or (links := links + _links(tree)) > _MAX_LINKS:
-            break
-    return min(found)[1]
+def min_fill_orders(structure: Structure, runs: int) -> Iterator[list[int]]:
+    """Randomised min-fill orders of the variables that have several states."""
+    return _min_fill_orders(_Graph.of(structure), runs, shallow=False)
 
 
 def _cheapest_tree(graph: _Graph, memory: float) -> JunctionTree | None:

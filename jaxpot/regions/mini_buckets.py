@@ -2,19 +2,22 @@
 
 import itertools
 import math
-import operator
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from jaxpot.regions.clusters import ClusterRule, chordless_cycles
-from jaxpot.regions.elimination import min_fill_order
+from jaxpot.regions.elimination import min_fill_orders
 from jaxpot.regions.structure import Structure
 
 Cluster = frozenset[int]
 Edge = tuple[int, int]
 
+_FEWEST_ORDERS, _MOST_ORDERS = 8, 64
+_MAX_WORK = 100_000  # Variables in the clusters of all the orders tried.
 _MAX_LOOPS = 500_000
 
 
@@ -32,20 +35,48 @@ def budget(entries: int) -> ClusterRule:
     """
     if not isinstance(entries, int | np.integer) or entries < 1:
         raise ValueError(f"a budget is a whole number of entries, at least 1, not {entries!r}")
-    return lambda structure: _clusters(structure, operator.index(entries))
+    return Budget(int(entries))
 
 
-def _clusters(structure: Structure, entries: int) -> list[list[int]]:
-    clusters, was_split = _mini_buckets(structure, min_fill_order(structure), entries)
-    clusters = _maximal(clusters)
-    if was_split:
-        clusters = _maximal([*clusters, *_missing_loops(structure, clusters, entries)])
-    return [sorted(cluster) for cluster in clusters]
+@dataclass(frozen=True)
+class Budget:
+    """The rule that `budget` gives."""
+
+    entries: int
+
+    def __call__(self, structure: Structure) -> list[list[int]]:
+        return next(self.candidates(structure))
+
+    def candidates(self, structure: Structure) -> Iterator[list[list[int]]]:
+        """Sets of clusters from several orders, best first. A junction tree is the only one."""
+        found, work = [], 0
+        for order in min_fill_orders(structure, _MOST_ORDERS):
+            found.append(_mini_buckets(structure, order, self.entries))
+            if found[-1].splits == 0:
+                yield [sorted(cluster) for cluster in _maximal(found[-1].clusters)]
+                return
+            work += sum(map(len, found[-1].clusters))
+            if work > _MAX_WORK or (len(found) >= _FEWEST_ORDERS and min(found).rings == 0):
+                break
+        for _, _, clusters in sorted(found):
+            clusters = _maximal(clusters)
+            clusters = _maximal([*clusters, *_missing_loops(structure, clusters, self.entries)])
+            yield [sorted(cluster) for cluster in clusters]
 
 
-def _mini_buckets(
-    structure: Structure, order: list[int], entries: int
-) -> tuple[list[Cluster], bool]:
+class _Buckets(NamedTuple):
+    """Mini-buckets, with their faults first, so that the least is the best.
+
+    Each split loses accuracy. Parts of a bucket that overlap in a ring close a surface, whose
+    correlations are counted twice: with strong couplings the diffusion then seldom converges.
+    """
+
+    rings: int
+    splits: int
+    clusters: list[Cluster]
+
+
+def _mini_buckets(structure: Structure, order: list[int], entries: int) -> _Buckets:
     states = structure.states.tolist()
     position = {variable: place for place, variable in enumerate(order)}
     buckets: dict[int, dict[Cluster, None]] = defaultdict(dict)
@@ -60,7 +91,7 @@ def _mini_buckets(
     for scopes in structure.scopes:
         for scope in scopes.tolist():
             place(frozenset(variable for variable in scope if variable in position))
-    clusters, was_split = [], False
+    clusters, rings, splits = [], 0, 0
     for variable in order:
         parts: list[Cluster] = []
         sizes: list[int] = []
@@ -79,8 +110,21 @@ def _mini_buckets(
         for part in parts:
             place(part - {variable})
         clusters += parts
-        was_split |= len(parts) > 1
-    return clusters, was_split
+        if len(parts) > 1:
+            rings, splits = rings + _rings(parts), splits + len(parts) - 1
+    return _Buckets(rings, splits, clusters)
+
+
+def _rings(parts: list[Cluster]) -> int:
+    """How many parts break the running intersection, by maximum cardinality search."""
+    seen, rest, rings = parts[:1], parts[1:], 0
+    union = parts[0]
+    while rest:
+        part = rest.pop(max(range(len(rest)), key=lambda number: len(rest[number] & union)))
+        rings += not any(map((part & union).issubset, seen))
+        seen.append(part)
+        union |= part
+    return rings
 
 
 def _maximal(clusters: list[Cluster]) -> list[Cluster]:
