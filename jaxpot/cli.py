@@ -124,13 +124,13 @@ def _infer(options: argparse.Namespace) -> int:
     # Warnings wait, so that bad input gets a single line.
     with warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught:
         model = jp.read_model(options.file, options.evidence)
-    try:
-        value, report, summary = _answer(model, task, options)
-    except ValueError as error:
-        raise ValueError(f"{options.file}: {error}") from None
-    except jp.ConvergenceError as error:
-        _tell(f"{options.file}: {error}")
-        return 1
+        try:
+            value, report, summary = _answer(model, task, options)
+        except ValueError as error:
+            raise ValueError(f"{options.file}: {error}") from None
+        except jp.ConvergenceError as error:
+            _tell(f"{options.file}: {error}")
+            return 1
     converged = report.get("converged", True)
     if converged and options.output is not None:
         jp.write_result(options.output, task, value)

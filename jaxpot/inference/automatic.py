@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import warnings
 from collections.abc import Iterator
 from typing import Any, Literal
 
@@ -45,6 +46,9 @@ def infer(
     most `memory` bytes, the result is exact. Otherwise it is that of `solve` on `budget` clusters,
     and its field `exact` is false. Giving `clusters`, as for `RegionGraph`, always runs `solve`
     on those. `tol`, `max_steps` and `throw` are as for `solve`.
+
+    Under a budget, clusters that have not converged in a third of `max_steps` give way to those
+    of another order, and then, with a warning, to smaller ones and to belief propagation.
 
     The result holds NumPy arrays, computed in float64 whatever the configuration of JAX.
 
@@ -91,9 +95,10 @@ def _attempts(structure: Structure, clusters: Choice, max_steps: int) -> Iterato
     share = max_steps // 3
     for candidate in itertools.islice(rule.candidates(structure), 2):
         yield candidate, share
-    for smaller in (rule.entries // 16, rule.entries // 256):
-        if smaller >= _SMALLEST_BUDGET:
-            yield Budget(smaller), share
+    if (smaller := rule.entries // 16) >= _SMALLEST_BUDGET:
+        warnings.warn(f"no convergence on a budget of {rule.entries}; trying {smaller}", stacklevel=4)
+        yield Budget(smaller), share
+    warnings.warn("no convergence on a budget; trying belief propagation", stacklevel=4)
     yield "bethe", max_steps
 
 

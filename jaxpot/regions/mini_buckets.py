@@ -16,7 +16,7 @@ from jaxpot.regions.structure import Structure
 Cluster = frozenset[int]
 Edge = tuple[int, int]
 
-_FEWEST_ORDERS, _MOST_ORDERS = 8, 64
+_FEWEST_ORDERS, _MOST_ORDERS = 24, 96
 _MAX_WORK = 100_000  # Variables in the clusters of all the orders tried.
 _MAX_LOOPS = 500_000
 
