@@ -96,7 +96,9 @@ def _attempts(structure: Structure, clusters: Choice, max_steps: int) -> Iterato
     for candidate in itertools.islice(rule.candidates(structure), 2):
         yield candidate, share
     if (smaller := rule.entries // 16) >= _SMALLEST_BUDGET:
-        warnings.warn(f"no convergence on a budget of {rule.entries}; trying {smaller}", stacklevel=4)
+        warnings.warn(
+            f"no convergence on a budget of {rule.entries}; trying {smaller}", stacklevel=4
+        )
         yield Budget(smaller), share
     warnings.warn("no convergence on a budget; trying belief propagation", stacklevel=4)
     yield "bethe", max_steps

@@ -40,7 +40,12 @@ def law(model):
         ("x.uai", MARKOV, 36, [[1 / 6, 5 / 6, 0], [1 / 4, 1 / 3, 5 / 12]]),
         ("x.uai", BAYES, 1, [[0.3, 0.7], [0.41, 0.59]]),
         ("x.FG", FG, 8, [[3 / 8, 0, 5 / 8], [1 / 8, 7 / 8, 0]]),
-        ("x.uai", "markov 2 2 3 1 2 1 0 6 1 2 3 4 5 6", 21, np.divide([[9, 12, 0], [3, 7, 11]], 21)),
+        (
+            "x.uai",
+            "markov 2 2 3 1 2 1 0 6 1 2 3 4 5 6",
+            21,
+            np.divide([[9, 12, 0], [3, 7, 11]], 21),
+        ),
         ("x.uai", "MARKOV 2 1 2 3 0 0 1 0 1 2 1 3 1 5e-001", 6, [[1, 0], [0.5, 0.5]]),
         ("x.fg", "2 / 0 1 0 4 / 1 9 2 1 1 3", 12, [[0, 1]]),
     ],
@@ -218,7 +223,22 @@ def test_refused_results(saved, content, message):
 
 
 def damaged(content, random):
-    odd = ["0", "1", "2", "3", "-1", "1e9", "1e18", "1e308", "0.5", "nan", "#", "/", "\0", "-BEGIN-"]
+    odd = [
+        "0",
+        "1",
+        "2",
+        "3",
+        "-1",
+        "1e9",
+        "1e18",
+        "1e308",
+        "0.5",
+        "nan",
+        "#",
+        "/",
+        "\0",
+        "-BEGIN-",
+    ]
     tokens = content.split()
     for _ in range(random.integers(1, 4)):
         at = random.integers(len(tokens) + 1)

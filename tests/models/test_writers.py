@@ -80,7 +80,8 @@ def test_pr_files_hold_the_decimal_logarithm(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("task", "value"), [("PR", np.nan), ("MAR", [[np.nan]]), ("MAP", [-1]), ("MAP", [0.5]), ("Z", 1)]
+    ("task", "value"),
+    [("PR", np.nan), ("MAR", [[np.nan]]), ("MAP", [-1]), ("MAP", [0.5]), ("Z", 1)],
 )
 def test_a_result_that_is_no_answer_is_not_written(tmp_path, task, value):
     with pytest.raises(ValueError):

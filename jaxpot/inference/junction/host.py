@@ -72,7 +72,7 @@ def on_host(function: Callable[..., np.ndarray], result: Any, *operands: Array) 
 def statistics(
     problem: Problem, log_weights: Float[Array, " entry"]
 ) -> tuple[Float[Array, ""], Float[Array, ""], Float[Array, " entry"]]:
-    """ln Z, the entropy and the marginals."""
+    """ln Z, the entropy and the marginals, all of which are zeros if Z = 0."""
     packed = _sum_product.bind(log_weights, problem=problem)
     return packed[-2], packed[-1], packed[:-2]
 
@@ -87,8 +87,10 @@ def _statistics_jvp(problem: Problem, primals: tuple[Array], tangents: tuple[Arr
 
 
 def _evaluate(problem: Problem, *operands: np.ndarray) -> np.ndarray:
-    """Operands (*batch, entry), whose batches broadcast. With no direction, ln Z and the entropy
-    follow the marginals: in float32 the entropy would be lost in ln Z + βU."""
+    """The marginals or their derivative, for operands (*batch, entry) whose batches broadcast.
+
+    With no direction, ln Z and the entropy follow: float32 would lose the entropy in ln Z + βU.
+    """
     *batch, size = np.broadcast_shapes(*(operand.shape for operand in operands))
     entries, vectors = problem.restriction.entries, []
     for operand in operands:
@@ -100,7 +102,7 @@ def _evaluate(problem: Problem, *operands: np.ndarray) -> np.ndarray:
         log_partition, marginals = sum_product(problem.plan, *vectors)
         result[:, entries] = marginals.T
         if len(operands) == 1:
-            result[:, size] = log_partition
+            result[:, size] = np.where(log_partition > -np.inf, log_partition, 0)
             result[:, size + 1] = entropy(log_partition, marginals, vectors[0])
     return result.reshape(*batch, result.shape[1])
 

@@ -117,9 +117,11 @@ def log_weights(
     if evidence is not None:
         states = jnp.where(flat.agreeing(structure, evidence), states, jnp.inf)
     energy = jnp.concatenate([*map(jnp.ravel, energies), states])
-    allowed = jnp.isfinite(energy) & ~bad
-    weights = -jnp.where(bad, 0, beta) * jnp.where(allowed, energy, 0)
-    return jnp.where(allowed, weights, -jnp.inf), bad
+    allowed = jnp.isfinite(energy)
+    weights = -jnp.where(jnp.isfinite(beta), beta, 0) * jnp.where(allowed, energy, 0)
+    overflows = weights == jnp.inf
+    bad |= jnp.any(overflows)
+    return jnp.where(overflows, 0, weights) + jnp.where(allowed & ~bad, 0, -jnp.inf), bad
 
 
 @functools.partial(jax.jit, static_argnames=("structure", "throw"))
@@ -133,13 +135,9 @@ def _solution(
     bad: Bool[Array, ""],
     throw: bool,
 ) -> tuple[Solution, Int[Array, ""]]:
-    fault = input_fault(bad, ~jnp.isfinite(log_partition))
+    fault = input_fault(bad, (marginals.size > 0) & jnp.all(marginals == 0))
     # Every value and every derivative reads `fault`, so none can be had without this check.
     fault = raise_fault(fault, fault) if throw else fault
     sound = fault == Fault.NONE
-    log_partition, entropy, marginals = (
-        differentiable_if(jnp.where(sound, value, 0), sound)
-        for value in (log_partition, entropy, marginals)
-    )
-    numbers = log_partition, entropy, marginals
+    numbers = (differentiable_if(value, sound) for value in (log_partition, entropy, marginals))
     return flat.solution(jnp, structure, energies, beta, *numbers, fault), fault
