@@ -83,7 +83,7 @@ def _diffuse(
         state = sweep.beliefs(operators, scaled.potential, flux)
         return advance(flux, state), sweep.residual(operators, lax.stop_gradient(state))
 
-    start = first_flux(operators, scaled.potential, warm, jnp.zeros((), dtype))
+    start = first_flux(operators, scaled, warm, jnp.zeros((), dtype))
     flux, history = lax.scan(step, start, length=steps)
     state = sweep.beliefs(operators, scaled.potential, flux)
     log_partition, beliefs = sweep.readout(state)

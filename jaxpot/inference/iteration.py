@@ -72,10 +72,10 @@ def stride(
     problem: Problem, run: Run, sweeps: Int[Array, ""] | int = STRIDE
 ) -> tuple[Run, Beliefs]:
     """A few sweeps, the last with the test. A converged run keeps the flux that was tested."""
-    operators, (potential, _, largest_energy, _) = problem.operators, problem.scaled
+    operators, potential = problem.operators, problem.scaled.potential
 
     def advance(flux: Slots, state: Beliefs, step_size: Array) -> Slots:
-        return sweep.advance(operators, flux, state.log_residual, step_size, largest_energy)
+        return sweep.advance(operators, flux, state.log_residual, step_size, problem.scaled.largest)
 
     def bare(_: Array, flux: Slots) -> Slots:
         return advance(flux, sweep.beliefs(operators, potential, flux), run.step_size)

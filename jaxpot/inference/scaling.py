@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
@@ -20,12 +21,15 @@ class Scaled(NamedTuple):
         constant: what was taken out of the total, so that each factor's least energy is 0.
         largest: the largest entry that is not forbidden.
         impossible: whether the zeros prove that Z = 0.
+        uniform_energies: βh with all the variables in one state, for each state. It is empty
+            unless they all have the same states.
     """
 
     potential: Tables
     constant: Float[Array, ""]
     largest: Float[Array, ""]
     impossible: Bool[Array, ""]
+    uniform_energies: Float[Array, " state"]
 
 
 def forbidden(dtype: DTypeLike) -> float:
@@ -64,7 +68,24 @@ def scale(
     potential = tuple(
         jnp.where(mask, forbidden(dtype), table) for mask, table in zip(dead, tables, strict=True)
     )
-    return Scaled(potential, constant, largest, impossible | emptied)
+    return Scaled(
+        potential,
+        constant,
+        largest,
+        impossible | emptied,
+        _uniform_energies([*scaled, unary], largest),
+    )
+
+
+def _uniform_energies(tables: Energies, largest: Array) -> Float[Array, " state"]:
+    tables = [lax.stop_gradient(table) for table in tables if table.ndim > 1 and table.size]
+    counts = {count for table in tables for count in table.shape[:-1]}
+    if len(counts) != 1:
+        return jnp.zeros(0, largest.dtype)
+    each = np.arange(counts.pop())
+    diagonals = [jnp.minimum(table[(each,) * (table.ndim - 1)], largest + 1) for table in tables]
+    # Differences first, so that a weak field is not lost in the sum of the couplings.
+    return sum((jnp.sum(rows - rows[0], axis=1) for rows in diagonals), jnp.zeros_like(largest))
 
 
 def _from_least(table: Array, beta: Array) -> tuple[Array, Array]:

@@ -35,7 +35,7 @@ def solve(
     throw: bool = True,
     *,
     step_size: ArrayLike = 0.5,
-    perturb: ArrayLike = 0.01,
+    perturb: ArrayLike = 0.03,
 ) -> Solution:
     r"""Find an equilibrium of the Bethe-Kikuchi free energy by generalised belief propagation.
 
@@ -118,7 +118,7 @@ def _solve(
         jnp.array(tolerances, dtype),
         shows_progress,
     )
-    start = first_flux(operators, problem.scaled.potential, warm, jnp.asarray(perturb, dtype))
+    start = first_flux(operators, problem.scaled, warm, jnp.asarray(perturb, dtype))
     run = iteration.begin(problem, start, jnp.asarray(step_size, dtype), fault != Fault.NONE)
     run = strategy.diffuse_while_it_helps(problem, run)
     if recovers:

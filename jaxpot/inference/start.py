@@ -6,7 +6,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jaxpot.inference import sweep
-from jaxpot.inference.scaling import is_forbidden
+from jaxpot.inference.scaling import Scaled, is_forbidden
 from jaxpot.inference.solution import Solution
 from jaxpot.regions.blocks import Block
 from jaxpot.regions.operators import Operators, Slots, Tables
@@ -31,7 +31,7 @@ def warm_start(operators: Operators, init: Solution | None) -> WarmStart | None:
 
 
 def first_flux(
-    operators: Operators, potential: Tables, warm: WarmStart | None, perturb: Float[Array, ""]
+    operators: Operators, scaled: Scaled, warm: WarmStart | None, perturb: Float[Array, ""]
 ) -> Slots:
     """Zero, or an earlier flux, plus a fixed perturbation that breaks the model's symmetries."""
     flux = operators.zero_slots(perturb.dtype)
@@ -44,17 +44,33 @@ def first_flux(
         # it, and dies away together with the change if it has not.
         changes = (
             jnp.where(is_forbidden(new) & is_forbidden(old), 0, jnp.abs(new - old))
-            for new, old in zip(lax.stop_gradient(potential), before, strict=True)
+            for new, old in zip(lax.stop_gradient(scaled.potential), before, strict=True)
         )
         perturb = jnp.minimum(perturb, sweep.largest(changes) / 10)
-    return operators.each_outer(lambda block, part: part + perturb * _noise(block, part), flux)
+
+    def perturbed(block: Block, part: Array) -> Array:
+        return part + perturb * block.pad(_noise(part) - _lean(block, scaled.uniform_energies) / 2)
+
+    return operators.each_outer(perturbed, flux)
 
 
-def _noise(block: Block, like: Array) -> Array:
-    """Pseudo-random, with a lean towards the first state, so that large models order as one."""
+def _lean(block: Block, uniform_energies: Float[Array, " state"]) -> Array:
+    """Marks the entries where every variable is in the state that suits the whole model best.
+
+    Noise alone would break a large ferromagnet into domains, and could overrule a weak field.
+    """
+    states, numbers = len(uniform_energies), block.entry_numbers()
+    if states < 2:
+        return jnp.zeros((), uniform_energies.dtype)
+    lengths = block.fill_slots(block.slot_sums(jnp.ones_like(numbers)))
+    marked = numbers == jnp.argmin(uniform_energies) * ((lengths - 1) // (states - 1))
+    return marked.astype(uniform_energies.dtype)
+
+
+def _noise(like: Array) -> Array:
+    """Uniform on (-1/2, 1/2), from a hash of the position that costs far less than a sweep."""
     mixed = lax.iota(jnp.uint32, like.size).reshape(like.shape) + 1
     for factor in (0x9E3779B1, 0x85EBCA6B):
         mixed *= jnp.uint32(factor)
         mixed ^= mixed >> 15
-    uniform = (mixed >> 8).astype(jnp.int32).astype(like.dtype) * 2.0**-24
-    return block.pad(uniform - 0.5 - block.first_entries().astype(like.dtype) / 2)
+    return (mixed >> 8).astype(jnp.int32).astype(like.dtype) * 2.0**-24 - 0.5

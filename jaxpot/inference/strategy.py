@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxpot.inference import anderson, double_loop, sweep
 from jaxpot.inference.iteration import (
@@ -49,10 +49,21 @@ def diffuse_while_it_helps(problem: Problem, run: Run) -> Run:
         stuck = slow & (moved < HEADWAY * travelled)
         halve = stuck & (run.step_size > SMALLEST_PLAIN_STEP)
         run = run._replace(step_size=jnp.where(halve, run.step_size / 2, run.step_size))
-        hopeful = (halve | ~stuck) & (~slow | (run.steps < problem.max_steps // 2))
-        return allow_for_rounding(problem, run, state), hopeful
+        return allow_for_rounding(problem, run, state), (halve | ~stuck) & _in_time(
+            problem, before, run
+        )
 
     return lax.while_loop(lambda carry: carry[1], one_round, (run, run.unfinished))[0]
+
+
+def _in_time(problem: Problem, before: Run, run: Run) -> Bool[Array, ""]:
+    """Whether plain sweeps should go on, at the rate of the last round."""
+    falls = run.residual < before.residual
+    to_go = ROUND * jnp.log(run.residual / run.tol) / jnp.log(before.residual / run.residual)
+    nearly_there = (run.residual <= run.tol) | (falls & (to_go < problem.max_steps / 4))
+    # Close to an equilibrium, acceleration does far better than a crawl.
+    crawls = falls & (run.residual < 1e-3) & (run.steps > problem.max_steps // 8)
+    return nearly_there | (~crawls & (run.steps < problem.max_steps // 2))
 
 
 def recover(problem: Problem, run: Run, start: Slots) -> Run:
@@ -101,15 +112,28 @@ def _accelerate(problem: Problem, start: Run) -> Run:
             jnp.clip(new, old - reach, old + reach)
             for new, old in zip(mixed, run.flux, strict=True)
         )
+        # A leap straight back against the flow leads to a saddle, which the flow is leaving.
+        flow = sweep.bethe_kikuchi_flux(problem.operators, state.log_residual)
+        leap = tuple(
+            new - old + run.step_size * part
+            for new, old, part in zip(mixed, run.flux, flow, strict=True)
+        )
+        backwards = _cosine(leap, flow, state.log_marginals) < -0.7
         # Convergence is judged on plain sweeps.
-        flux = choose(run.unfinished & (run.residual > run.tol), mixed, run.flux)
+        leaps = run.unfinished & (run.residual > run.tol) & (run.steps < deadline) & ~backwards
+        flux = choose(leaps, mixed, run.flux)
         gained = (run.residual < best / 2) | (run.residual <= run.tol)
         best, deadline = choose(gained, (run.residual, run.steps + PATIENCE), (best, deadline))
         return _Acceleration(run._replace(flux=flux), history, best, deadline)
 
+    def goes_on(carry: _Acceleration) -> Array:
+        # Close to an equilibrium, plain sweeps get a turn before that point is given up.
+        grace = jnp.where(carry.run.residual < 1e-3, 2 * PATIENCE, 0)
+        return carry.run.unfinished & (carry.run.steps < carry.deadline + grace)
+
     history, unknown = anderson.empty_history(start.flux), jnp.full_like(start.residual, jnp.inf)
     run, _, best, _ = lax.while_loop(
-        lambda carry: carry.run.unfinished & (carry.run.steps < carry.deadline),
+        goes_on,
         step,
         _Acceleration(start, history, unknown, start.steps + PATIENCE),
     )
@@ -120,3 +144,12 @@ def _accelerate(problem: Problem, start: Run) -> Run:
 
 def _distance(first: Slots, second: Slots) -> Array:
     return sweep.total(jnp.abs(jnp.exp(a) - jnp.exp(b)) for a, b in zip(first, second, strict=True))
+
+
+def _cosine(first: Slots, second: Slots, log_weights: Slots) -> Array:
+    def product(left: Slots, right: Slots) -> Array:
+        return sweep.total(
+            jnp.exp(w) * a * b for w, a, b in zip(log_weights, left, right, strict=True)
+        )
+
+    return product(first, second) / jnp.sqrt(product(first, first) * product(second, second))

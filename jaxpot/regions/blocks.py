@@ -78,8 +78,8 @@ class Block(eqx.Module):
         """Put `value` in the entries that belong to no pair."""
 
     @abc.abstractmethod
-    def first_entries(self) -> Bool[Array, "*slots"]:
-        """Marks the first entry of each slot."""
+    def entry_numbers(self) -> Int[Array, "*slots"]:
+        """The number of each entry within its slot."""
 
     @abc.abstractmethod
     def variations(self, log_first: Array, log_second: Array) -> Array:
@@ -87,7 +87,7 @@ class Block(eqx.Module):
 
     def slot_mobius(self, dtype: DTypeLike) -> Array:
         r"""$\mu(a, e) = -\sum_{e \subseteq b \subset a} \mu(b, e)$, on every entry of each slot."""
-        first = self.pad(self.first_entries().astype(dtype))
+        first = self.pad((self.entry_numbers() == 0).astype(dtype))
         (sums,) = jax.linear_transpose(self.mobius, first)(first)
         return self.pad(-self.fill_slots(self.slot_sums(sums)))
 
@@ -154,9 +154,9 @@ class DenseBlock(Block):
     def pad(self, slots: Array, value: float = 0.0) -> Array:
         return slots if self.present is None else jnp.where(self.present, slots, value)
 
-    def first_entries(self) -> Bool[Array, "entry region"]:
-        first = [np.arange(math.prod(kept_shape(self.states, slot))) == 0 for slot in self.slots]
-        return jnp.broadcast_to(np.concatenate(first)[:, None], self.source.shape)
+    def entry_numbers(self) -> Int[Array, "entry region"]:
+        numbers = [np.arange(math.prod(kept_shape(self.states, slot))) for slot in self.slots]
+        return jnp.broadcast_to(np.concatenate(numbers, dtype=np.int32)[:, None], self.source.shape)
 
     def variations(self, log_first: Array, log_second: Array) -> Array:
         def variation(first: Array, second: Array) -> Array:
@@ -254,8 +254,9 @@ class FlatBlock(Block):
     def pad(self, slots: Array, value: float = 0.0) -> Array:
         return slots
 
-    def first_entries(self) -> Bool[Array, " slot_entry"]:
-        return jnp.diff(self.slot_of_slot_entry.segment, prepend=-1) > 0
+    def entry_numbers(self) -> Int[Array, " slot_entry"]:
+        lengths = self.slot_sums(jnp.ones_like(self.source))
+        return jnp.arange(len(self.source)) - self.fill_slots(jnp.cumsum(lengths) - lengths)
 
     def variations(self, log_first: Array, log_second: Array) -> Array:
         return self.slot_sums(keep(jnp.abs(jnp.exp(log_first) - jnp.exp(log_second)))) / 2

@@ -107,14 +107,15 @@ def test_the_default_start_leaves_a_symmetric_saddle(float64):
     assert_allclose(cooled.log_partition, ordered.log_partition, atol=1e-10)
 
 
-def test_a_large_ferromagnet_orders_as_one_domain():
-    found = jp.solve(*ising(jp.lattice((96, 96), True), 0.4, 0.0))
+@pytest.mark.parametrize(("field", "sign"), [(0.0, 1), (1e-5, 1), (-1e-5, -1)])
+def test_a_large_ferromagnet_orders_as_one_domain_along_the_weakest_field(field, sign):
+    found = jp.solve(*ising(jp.lattice((96, 96), True), 0.4, field))
     # On the Bethe lattice, the cavity field is u = 3 artanh(tanh J tanh u).
     cavity = 1.0
     for _ in range(500):
         cavity = 3 * np.arctanh(np.tanh(0.4) * np.tanh(cavity))
     assert_allclose(
-        abs(jnp.mean(2 * found.marginals[:, 0] - 1)), np.tanh(4 * cavity / 3), atol=2e-4
+        sign * jnp.mean(2 * found.marginals[:, 0] - 1), np.tanh(4 * cavity / 3), atol=2e-4
     )
 
 
@@ -284,3 +285,12 @@ def test_a_long_solve_reports_progress_on_a_terminal(monkeypatch, capsys):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     assert jp.solve(graph, energies).log_partition == quiet.log_partition
     assert "sweep" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("temperature", "magnetisation"), [(0.995, 0.165), (0.998, 0.105), (1.005, 0)]
+)
+def test_a_slow_creep_near_the_critical_point_is_not_convergence(temperature, magnetisation):
+    graph, energies = ising(jp.lattice((4, 4), True), 1.0, 0.0)
+    found = jp.solve(graph, energies, np.log(2) / 2 / temperature)
+    assert_allclose(2 * found.marginals[0, 0] - 1, magnetisation, atol=4e-3)
