@@ -132,7 +132,7 @@ def _by_junction_tree(model: Model, reduced: Reduced, memory: float) -> Solution
 
     def factor_marginals() -> list[np.ndarray]:
         joint = narrowed.joint(plan, float(log_partition), marginals)
-        return flat.tables(reduced.whole, reduced.whole_marginals(joint))
+        return flat.shaped_like(model.energies, reduced.whole_marginals(joint))
 
     # The constructor of a module would read the list.
     object.__setattr__(solution, "factor_marginals", LazyList(factor_marginals))
@@ -160,5 +160,5 @@ def _by_diffusion(
     return dataclasses.replace(
         found,
         marginals=flat.padded_states(reduced.whole, whole),
-        factor_marginals=flat.tables(reduced.whole, whole),
+        factor_marginals=flat.shaped_like(model.energies, whole),
     )

@@ -55,6 +55,13 @@ def tables(structure: Structure, vector: Vector) -> list[Vector]:
     return [vector[start:end].reshape(shape) for (start, end), shape in spans]
 
 
+def shaped_like(energies: Sequence[Vector], vector: Vector) -> list[Vector]:
+    """As `tables`, for results. A group with no factors has a shape that no structure knows."""
+    starts = itertools.accumulate((table.size for table in energies), initial=0)
+    spans = zip(itertools.pairwise(starts), energies, strict=True)
+    return [vector[start:end].reshape(table.shape) for (start, end), table in spans]
+
+
 def has_state(structure: Structure) -> Bool[np.ndarray, "variable most"]:
     return np.arange(structure.states.max(initial=1)) < structure.states[:, None]
 
@@ -81,11 +88,10 @@ def solution(
     void = (fault == Fault.IMPOSSIBLE) | (fault == Fault.INVALID)
     spoiled = xp.where(fault == Fault.INVALID, xp.nan, xp.zeros_like(log_partition))
     marginals = marginals + spoiled
-    laws = tables(structure, marginals)
+    laws = shaped_like(energies, marginals)
     means = (
         xp.sum(law * xp.where(xp.isfinite(table), table, 0))
         for law, table in zip(laws, energies, strict=True)
-        if law.size
     )
     # Infinities are added last, so that they spoil no derivative of another field.
     hot = beta == 0

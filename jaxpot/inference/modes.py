@@ -123,6 +123,8 @@ def _by_max_product(graph: RegionGraph, weights: Float[np.ndarray, " entry"]) ->
     energies = flat.tables(structure, -weights)
     possible = weights[flat.table_starts(structure)[-1] :] > -np.inf
     domains = Domains(structure, energies)
+    if not structure.variables:
+        return np.zeros(0, int)
     if not possible.any() or not domains.start(possible):
         return None
     left = flat.padded_states(structure, np.isfinite(weights))

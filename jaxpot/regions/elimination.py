@@ -75,6 +75,8 @@ class _Graph(NamedTuple):
 
 def junction_tree(structure: Structure, memory: float) -> JunctionTree:
     """The cheapest tree found, or a `TooWideError` if it needs more than `memory` bytes."""
+    if not memory > 0:
+        raise ValueError(f"memory must be a positive number of bytes, not {memory!r}")
     graph = _Graph.of(structure)
     tree = _cheapest_tree(graph, memory)
     if tree is not None and tree.memory <= memory:

@@ -118,7 +118,7 @@ def test_marginals_too_large_to_pad_are_refused():
 
 @pytest.mark.filterwarnings("ignore:.*ignored the tokens")
 def test_real_models_equal_their_reference(real_models):
-    slow = "2bitcomp_5.cnf CSP_11 DBN_14 Grids_15 ObjectDetection_53".split()
+    slow = ["2bitcomp_5.cnf", "CSP_11", "DBN_14", "Grids_15", "ObjectDetection_53"]
     for name, record in json.loads((real_models / "reference.json").read_text()).items():
         if name.removesuffix(".uai") in slow:
             continue

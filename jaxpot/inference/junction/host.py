@@ -109,11 +109,12 @@ def _evaluate(problem: Problem, *operands: np.ndarray) -> np.ndarray:
 
 def _result(*operands: Any, problem: Problem) -> Any:
     *batch, size = np.broadcast_shapes(*(operand.shape for operand in operands))
-    return jax.core.ShapedArray((*batch, size + 2 * (len(operands) == 1)), operands[0].dtype)
+    largest = max(operands, key=lambda operand: operand.size)  # It has the batch's sharding.
+    return largest.update(shape=(*batch, size + 2 * (len(operands) == 1)), weak_type=False)
 
 
 def _call(*operands: Array, problem: Problem) -> Array:
-    result = _result(*operands, problem=problem)
+    result = _result(*map(jax.typeof, operands), problem=problem)
     return on_host(functools.partial(_evaluate, problem), result, *operands)
 
 

@@ -1,0 +1,37 @@
+"""Exact marginals against pyAgrum, with the search for a junction tree included on both sides."""
+
+import functools
+import importlib.util
+
+import jaxpot as jp
+from benchmarks import real_models
+from benchmarks.harness import Race, close_to
+from jaxpot.inference.junction.plan import plan_for
+
+# Those that take pyAgrum over a second, and that it finishes within 15 s and 8 GB.
+MODELS = ("DBN_11", "DBN_14", "ObjectDetection_74", "pedigree1", "Pedigree_11")
+
+
+def race(model, target=None):
+    def ours():
+        plan_for.cache_clear()
+        return jp.infer(model).marginals
+
+    peer = None
+    if importlib.util.find_spec("pyagrum"):
+        from benchmarks.peers.pyagrum_exact import marginals_function
+
+        peer = marginals_function(model)
+    return Race(ours, {"pyAgrum": peer}, close_to(1e-9), target, repeats=3)
+
+
+def real_race(name):
+    return race(real_models.read(f"{name}.uai"), target=2)
+
+
+def cases(quick):
+    side = 4 if quick else 12
+    yield f"{side}×{side} spin glass", lambda: race(real_models.spin_glass(side))
+    if not quick and real_models.references():
+        for name in MODELS:
+            yield name, functools.partial(real_race, name)
