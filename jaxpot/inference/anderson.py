@@ -7,50 +7,49 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jaxpot.regions.operators import Slots
+from jaxpot.regions.reductions import keep
 
-MEMORY = 6
+Rings = tuple[Float[Array, "memory ..."], ...]
 
 
 class History(NamedTuple):
-    """The last few iterates, and the residuals that they came from, in a ring."""
+    """The iterates and their residuals, in rings: the latest, and the differences before it."""
 
-    iterates: tuple[Float[Array, "memory ..."], ...]
-    residuals: tuple[Float[Array, "memory ..."], ...]
+    iterates: Rings
+    residuals: Rings
     stored: Int[Array, ""]
 
 
-def empty_history(like: Slots) -> History:
-    ring = tuple(jnp.zeros((MEMORY, *part.shape), part.dtype) for part in like)
-    return History(ring, ring, jnp.zeros((), jnp.int32))
+def empty_history(like: Slots, memory: int) -> History:
+    rings = tuple(jnp.zeros((memory, *part.shape), part.dtype) for part in like)
+    return History(rings, rings, jnp.zeros((), jnp.int32))
 
 
 def extrapolate(history: History, iterate: Slots, residual: Slots) -> tuple[Slots, History]:
     """The affine mix of this iterate and the stored ones whose residuals mix to the least norm."""
     if not iterate:
         return iterate, history
-    differences = [
-        (ring - new).reshape(MEMORY, -1)
-        for ring, new in zip(history.residuals, residual, strict=True)
-    ]
-    highest = lax.Precision.HIGHEST
-    gram = sum(jnp.matmul(rows, rows.T, precision=highest) for rows in differences)
-    pull = sum(
-        jnp.matmul(rows, new.ravel(), precision=highest)
-        for rows, new in zip(differences, residual, strict=True)
+    memory = len(history.iterates[0])
+    previous, latest = (history.stored - 1) % memory, history.stored % memory
+
+    def store(ring: Array, new: Array) -> Array:
+        # Kept apart from the writes, or XLA copies the whole ring.
+        ring, difference = keep((ring, lax.dynamic_index_in_dim(ring, previous) - new))
+        ring = keep(lax.dynamic_update_index_in_dim(ring, difference, previous, 0))
+        return keep(lax.dynamic_update_index_in_dim(ring, new, latest, 0))
+
+    iterates = tuple(map(store, history.iterates, iterate))
+    residuals = tuple(map(store, history.residuals, residual))
+    rows = (ring.reshape(memory, -1) for ring in residuals)
+    gram = jnp.stack([jnp.matmul(row, row.T, precision=lax.Precision.HIGHEST) for row in rows]).sum(
+        0
     )
-    norms = jnp.sqrt(jnp.diagonal(gram))
-    scale = jnp.where((jnp.arange(MEMORY) < history.stored) & (norms > 0), 1 / norms, 0)
-    ridge = 16 * jnp.finfo(norms.dtype).eps * jnp.eye(MEMORY, dtype=norms.dtype)
-    weights = scale * jnp.linalg.solve(scale[:, None] * gram * scale + ridge, -scale * pull)
-    weights = jnp.where(jnp.isfinite(weights).all(), weights, 0)
+    norms, places = jnp.sqrt(jnp.diagonal(gram)), jnp.arange(memory)
+    scale = jnp.where((places < history.stored) & (places != latest) & (norms > 0), 1 / norms, 0)
+    ridge = 16 * jnp.finfo(norms.dtype).eps * jnp.eye(memory, dtype=norms.dtype)
+    weights = scale * jnp.linalg.solve(scale[:, None] * gram * scale + ridge, -scale * gram[latest])
+    weights = jnp.where(jnp.isfinite(weights).all(), weights, 0).at[latest].set(1)
     mixed = tuple(
-        new + sum(weight * (old - new) for weight, old in zip(weights, ring, strict=True))
-        for ring, new in zip(history.iterates, iterate, strict=True)
+        sum(map(jnp.multiply, weights, ring), jnp.zeros((), ring.dtype)) for ring in iterates
     )
-
-    def store(rings: tuple[Array, ...], parts: Slots) -> tuple[Array, ...]:
-        place = history.stored % MEMORY
-        return tuple(ring.at[place].set(part) for ring, part in zip(rings, parts, strict=True))
-
-    rings = store(history.iterates, iterate), store(history.residuals, residual)
-    return mixed, History(*rings, history.stored + 1)
+    return mixed, History(iterates, residuals, history.stored + 1)

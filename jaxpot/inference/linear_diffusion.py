@@ -12,9 +12,12 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxpot.inference import anderson, sweep
-from jaxpot.inference.iteration import STRIDE
 from jaxpot.regions.operators import Operators, Slots, Tables
 from jaxpot.regions.reductions import choose
+
+# A linear sweep is cheap beside a step of acceleration, so several go between those.
+STRIDE = 6
+MEMORY = 4
 
 
 class Equilibrium(NamedTuple):
@@ -30,10 +33,10 @@ class Equilibrium(NamedTuple):
 
 
 class Solved(NamedTuple):
-    """The change of the flux and of the beliefs, and their size over that of their cause."""
+    """The change of the flux, its size on probable states, and that over the size of its cause."""
 
     flux_change: Slots
-    motion: Tables
+    size: Float[Array, ""]
     amplification: Float[Array, ""]
     converged: Bool[Array, ""]
 
@@ -42,7 +45,6 @@ class _Iterate(NamedTuple):
     steps: Int[Array, ""]
     flux: Slots
     history: anderson.History
-    first_error: Float[Array, ""]
     error: Float[Array, ""]
     converged: Bool[Array, ""]
 
@@ -52,17 +54,19 @@ def solve(potential: Tables, at: Equilibrium, change: Tables, newton: Bool[Array
     operators, dtype = at.operators, at.tol.dtype
     eps = float(jnp.finfo(dtype).eps)
 
-    def observe(potential: Tables, flux: Slots) -> tuple[Slots, Slots, Tables]:
+    def observe(potential: Tables, flux: Slots) -> tuple[Slots, sweep.Beliefs]:
         state = sweep.beliefs(operators, potential, flux)
-        return state.log_residual, state.log_marginals, state.log_tables
+        return state.log_residual, state
 
-    (residual, log_marginals, log_tables), linear = jax.linearize(observe, potential, at.flux)
-    marginals, beliefs = tuple(map(jnp.exp, log_marginals)), tuple(map(jnp.exp, log_tables))
-    change = tuple(jnp.where(newton, 0, part) for part in change)
-    offset = tuple(jnp.where(newton, part, 0) for part in residual)
+    residual, linear, state = jax.linearize(
+        lambda flux: observe(potential, flux), at.flux, has_aux=True
+    )
+    marginals = tuple(map(jnp.exp, state.log_marginals))
+    effect = jax.jvp(lambda potential: observe(potential, at.flux)[0], (potential,), (change,))[1]
+    offset = choose(newton, residual, effect)
 
     def linear_residual(flux: Slots) -> Slots:
-        return tuple(map(jnp.add, linear(change, flux)[0], offset))
+        return tuple(map(jnp.add, linear(flux), offset))
 
     def advance(flux: Slots, left: Slots) -> Slots:
         return sweep.advance(operators, flux, left, at.step_size, jnp.inf)
@@ -70,31 +74,29 @@ def solve(potential: Tables, at: Equilibrium, change: Tables, newton: Bool[Array
     def size(weights: Slots, parts: Slots) -> Array:
         return sweep.largest(map(jnp.abs, map(jnp.multiply, weights, parts))).astype(dtype)
 
-    forcing = size(beliefs, change)
+    first_error = size(marginals, offset)
+    forcing = jnp.where(newton, 1, size(tuple(map(jnp.exp, state.log_tables)), change))
     share = jnp.where(newton, 1e-3, jnp.maximum(at.tol, 4 * eps))
 
     def stride(last: _Iterate) -> _Iterate:
-        untested = jnp.where(last.steps > 0, STRIDE - 1, 0)
         flux = lax.fori_loop(
-            0, untested, lambda _, flux: advance(flux, linear_residual(flux)), last.flux
+            0, STRIDE - 1, lambda _, flux: advance(flux, linear_residual(flux)), last.flux
         )
         left = linear_residual(flux)
         error = size(marginals, left)
-        first_error = jnp.where(last.steps > 0, last.first_error, error)
         # The beliefs' own residual, and rounding, put a floor under the error.
-        floor = 30 * share * first_error + 8 * eps * (forcing + newton + size(marginals, flux))
+        floor = 30 * share * first_error + 8 * eps * (forcing + size(marginals, flux))
         converged = (error <= share * first_error) | ((error <= floor) & (error > 0.9 * last.error))
         weighted = tuple(map(jnp.multiply, map(jnp.sqrt, marginals), left))
         mixed, history = anderson.extrapolate(last.history, advance(flux, left), weighted)
         flux = choose(converged, flux, mixed)
-        return _Iterate(last.steps + untested + 1, flux, history, first_error, error, converged)
+        return _Iterate(last.steps + STRIDE, flux, history, error, converged)
 
-    zeros, zero = operators.zero_slots(dtype), jnp.zeros((), dtype)
+    zeros = operators.zero_slots(dtype)
     start = _Iterate(
-        jnp.int32(0), zeros, anderson.empty_history(zeros), zero, zero, jnp.array(False)
+        jnp.int32(0), zeros, anderson.empty_history(zeros, MEMORY), first_error, first_error == 0
     )
-    end = lax.while_loop(lambda last: ~last.converged & (last.steps <= at.max_steps), stride, start)
-    _, moved_marginals, moved_tables = linear(change, end.flux)
-    cause = jnp.maximum(jnp.maximum(end.first_error, forcing), jnp.finfo(dtype).tiny)
-    motion = tuple(map(jnp.multiply, beliefs, moved_tables))
-    return Solved(end.flux, motion, size(marginals, moved_marginals) / cause, end.converged)
+    end = lax.while_loop(lambda last: ~last.converged & (last.steps < at.max_steps), stride, start)
+    cause = jnp.maximum(jnp.maximum(first_error, forcing), jnp.finfo(dtype).tiny)
+    effect = size(marginals, end.flux)
+    return Solved(end.flux, effect, effect / cause, end.converged)

@@ -76,7 +76,8 @@ def _differentiable_if_jvp(primals: tuple[Array, Array], tangents: tuple) -> tup
 class _Refinement(NamedTuple):
     number: Int[Array, ""]
     flux: Slots
-    motion: Tables
+    flux_change: Slots
+    size: Float[Array, ""]
     reliable: Bool[Array, ""]
     goes_on: Bool[Array, ""]
 
@@ -85,7 +86,7 @@ def _response(potential: Tables, at: Equilibrium, change: Tables) -> tuple[Table
     """The motion of the beliefs under a change of the potential, and whether to trust it.
 
     A residual r, amplified by κ, leaves the flux off by κr and the motion by a share κ²r. Where
-    that could matter, Newton steps refine the flux until the motion stops changing. At a singular
+    that could matter, Newton steps refine the flux until the response stops changing. At a singular
     point it never does.
     """
     largest_amplification = 4 / float(jnp.finfo(at.tol.dtype).eps) ** 0.5
@@ -97,22 +98,29 @@ def _response(potential: Tables, at: Equilibrium, change: Tables) -> tuple[Table
     def refine(last: _Refinement) -> _Refinement:
         newton = last.number % 2 == 1
         solved = linear_diffusion.solve(potential, at._replace(flux=last.flux), change, newton)
-        moved = sweep.largest(map(jnp.abs, map(jnp.subtract, solved.motion, last.motion)))
-        steady = moved <= 0.01 * sweep.largest(map(jnp.abs, solved.motion))
+        steady = jnp.abs(solved.size - last.size) <= 0.01 * solved.size
         harmless = solved.amplification**2 * at.residual <= 0.01
         possible = solved.converged & (solved.amplification < largest_amplification)
         reliable = possible & ~newton & jnp.where(last.number == 0, harmless, steady)
         return _Refinement(
             last.number + 1,
             choose(newton, tuple(map(jnp.add, last.flux, solved.flux_change)), last.flux),
-            choose(newton, last.motion, solved.motion),
+            solved.flux_change,
+            jnp.where(newton, last.size, solved.size),
             reliable,
             goes_on=possible & ~reliable & (last.number < 2 * NEWTON_STEPS),
         )
 
     # A NaN that came in goes on as NaN; it is no sign of a singular point.
     trivial = (size == 0) | ~jnp.isfinite(size)
-    zeros = tuple(map(jnp.zeros_like, change))
-    start = _Refinement(jnp.int32(0), at.flux, zeros, trivial, at.converged & ~trivial)
+    zeros = tuple(map(jnp.zeros_like, at.flux))
+    start = _Refinement(
+        jnp.int32(0), at.flux, zeros, jnp.zeros_like(at.tol), trivial, at.converged & ~trivial
+    )
     end = lax.while_loop(lambda last: last.goes_on, refine, start)
-    return tuple(part * size for part in end.motion), end.reliable
+    _, motion = jax.jvp(
+        lambda potential, flux: sweep.readout(sweep.beliefs(at.operators, potential, flux))[1],
+        (potential, end.flux),
+        (change, end.flux_change),
+    )
+    return tuple(part * size for part in motion), end.reliable

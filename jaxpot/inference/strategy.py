@@ -25,6 +25,7 @@ HEADWAY = 0.25
 SMALLEST_PLAIN_STEP = 1 / 8
 # Acceleration goes on for this many sweeps after it last halved the residual.
 PATIENCE = 100
+MEMORY = 6
 DESCENT_SWEEPS = 300
 
 
@@ -131,7 +132,10 @@ def _accelerate(problem: Problem, start: Run) -> Run:
         grace = jnp.where(carry.run.residual < 1e-3, 2 * PATIENCE, 0)
         return carry.run.unfinished & (carry.run.steps < carry.deadline + grace)
 
-    history, unknown = anderson.empty_history(start.flux), jnp.full_like(start.residual, jnp.inf)
+    history, unknown = (
+        anderson.empty_history(start.flux, MEMORY),
+        jnp.full_like(start.residual, jnp.inf),
+    )
     run, _, best, _ = lax.while_loop(
         goes_on,
         step,
