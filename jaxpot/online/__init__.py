@@ -1,3 +1,5 @@
-"""The generalised INF and mirror descent."""
+"""Online learning with potentials. The learners are public as `jaxpot.bandits`."""
 
-__all__ = []
+from jaxpot.online.descent import mirror_descent
+
+__all__ = ["mirror_descent"]

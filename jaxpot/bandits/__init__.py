@@ -1,0 +1,73 @@
+"""Online learners, the environments that they play against, and a batched simulator."""
+
+from jaxpot.bandits.environments import (
+    Bernoulli,
+    ConstrainedAdversary,
+    Environment,
+    Gaussian,
+    Replay,
+)
+from jaxpot.bandits.simulation import Simulation, SimulationState, simulate
+from jaxpot.online.aggregators import FTRL, OMD
+from jaxpot.online.estimators import (
+    FullInformation,
+    ImplicitExploration,
+    ImportanceWeighted,
+    ReducedVariance,
+)
+from jaxpot.online.learner import INF, LearnerState
+from jaxpot.online.parts import Aggregator, Estimator, Round, Schedule, Step
+from jaxpot.online.presets import (
+    adahedge,
+    exp3,
+    exp3_ix,
+    hedge,
+    hybrid,
+    log_barrier,
+    osmd,
+    poly_inf,
+    putta_agrawal,
+    tsallis_inf,
+)
+from jaxpot.online.schedules import AdaHedgeRate, Anytime, ScaleFreeMix, ScaleFreeRate, Tuned
+from jaxpot.online.semibandit import SemiBanditHybrid
+
+__all__ = [
+    "AdaHedgeRate",
+    "Aggregator",
+    "Anytime",
+    "Bernoulli",
+    "ConstrainedAdversary",
+    "Environment",
+    "Estimator",
+    "FTRL",
+    "FullInformation",
+    "Gaussian",
+    "INF",
+    "ImplicitExploration",
+    "ImportanceWeighted",
+    "LearnerState",
+    "OMD",
+    "ReducedVariance",
+    "Replay",
+    "Round",
+    "ScaleFreeMix",
+    "ScaleFreeRate",
+    "Schedule",
+    "SemiBanditHybrid",
+    "Simulation",
+    "SimulationState",
+    "Step",
+    "Tuned",
+    "adahedge",
+    "exp3",
+    "exp3_ix",
+    "hedge",
+    "hybrid",
+    "log_barrier",
+    "osmd",
+    "poly_inf",
+    "putta_agrawal",
+    "simulate",
+    "tsallis_inf",
+]

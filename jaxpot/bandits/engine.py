@@ -1,0 +1,129 @@
+"""Play tiles of runs through pieces of time, on threads or on devices."""
+
+import functools
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import Mesh, PartitionSpec
+from jaxtyping import Array, Int
+from tqdm.auto import tqdm
+
+from jaxpot.bandits.environments import Environment
+from jaxpot.bandits.kernel import in_one_kernel
+from jaxpot.bandits.rounds import Runs, Tile, regret_of, round_function
+from jaxpot.online.learner import INF
+
+
+@dataclass(frozen=True)
+class Mode:
+    """What a compiled call depends on, besides shapes.
+
+    A loop of any length serves every number of rounds. Recording and reverse-mode derivatives need
+    a fixed `length`, whose surplus rounds are skipped if the pieces are `ragged`.
+    """
+
+    on_cpu: bool
+    record: bool
+    length: int | None
+    ragged: bool
+    mesh: Mesh | None
+
+
+def _piece(play: Callable, mode: Mode, runs: Runs, rounds: Array, length: Array) -> tuple:
+    if mode.length is None:
+        return lax.fori_loop(rounds, rounds + length, lambda t, runs: play(runs, t)[0], runs), None
+
+    def step(runs: Runs, index: Array) -> tuple:
+        def go(runs: Runs) -> tuple:
+            runs, played = play(runs, rounds + index)
+            return runs, played if mode.record else None
+
+        def skip(runs: Runs) -> tuple:
+            return runs, jax.tree.map(jnp.zeros_like, jax.eval_shape(go, runs)[1])
+
+        return lax.cond(index < length, go, skip, runs) if mode.ragged else go(runs)
+
+    indices = jnp.arange(mode.length, dtype=jnp.int32)
+    return lax.scan(step, runs, indices, unroll=1 if mode.on_cpu else 4)
+
+
+def _call(
+    learner: INF,
+    environment: Environment,
+    horizon: Array | None,
+    tiles: Tile,
+    lengths: Int[Array, " pieces"],
+    mode: Mode,
+) -> tuple[Tile, Any]:
+    """The tiles after these pieces, with the regret after each and the plays within each."""
+
+    def through_pieces(tile: Tile) -> tuple[Tile, Any]:
+        loop = functools.partial(_piece, round_function(learner, environment, horizon, tile), mode)
+
+        # A gradient then stores the rounds of one piece at a time.
+        @functools.partial(jax.checkpoint, prevent_cse=False)  # pyright: ignore
+        def piece(carry: tuple[Runs, Array], length: Array) -> tuple:
+            arguments = *carry, length
+            runs, played = in_one_kernel(loop, *arguments) if mode.on_cpu else loop(*arguments)
+            return (runs, carry[1] + length), (regret_of(runs, environment, learner.plays), played)
+
+        (runs, rounds), report = lax.scan(piece, (tile.runs, tile.rounds), lengths)
+        return Tile(runs, rounds, tile.key, tile.instances), report
+
+    def through_tiles(tiles: Tile) -> tuple[Tile, Any]:
+        return lax.map(through_pieces, tiles)
+
+    if mode.mesh is None:
+        return through_tiles(tiles)
+    spec = PartitionSpec(mode.mesh.axis_names)
+    return jax.shard_map(
+        through_tiles, mesh=mode.mesh, in_specs=spec, out_specs=spec, check_vma=False
+    )(tiles)
+
+
+_compiled = eqx.filter_jit(_call)
+# By default XLA uses half of a 512-bit register. Only an outermost `jit` may say otherwise.
+_compiled_wide = eqx.filter_jit(_call, compiler_options={"xla_cpu_prefer_vector_width": 512})  # pyright: ignore
+
+
+def run(
+    problem: tuple[INF, Environment, Array | None],
+    shares: list[Tile],
+    calls: Int[np.ndarray, "calls pieces"],
+    wanted: np.ndarray,
+    mode: Mode,
+    traced: bool,
+    progress: bool | None,
+) -> tuple[list[Tile], list[list[Any]]]:
+    """Make the calls on every share. Return the shares, and their reports from `wanted` calls."""
+    if traced:
+        tiles, report = _compiled(*problem, shares[0], calls[0], mode)
+        return [tiles], [[report]]
+    compiled = _compiled_wide if mode.on_cpu else _compiled
+    x64 = jnp.result_type(float) == np.float64
+
+    def work(lengths: np.ndarray, tiles: Tile) -> tuple[Tile, Any]:
+        # A new thread does not inherit JAX's local settings.
+        with jax.enable_x64(x64):
+            return jax.block_until_ready(compiled(*problem, tiles, lengths, mode))
+
+    reports = []
+    hidden = True if len(calls) == 1 else None if progress is None else not progress
+    bar = tqdm(total=int(calls.sum()), unit=" rounds", unit_scale=True, delay=1, disable=hidden)
+    # XLA does not spread such small operations over cores, but it runs calls side by side.
+    with bar, ThreadPoolExecutor(len(shares)) as threads:
+        each = threads.map if len(shares) > 1 else map
+        for lengths, keep in zip(calls, wanted, strict=True):
+            results = list(each(functools.partial(work, lengths), shares))
+            shares = [tiles for tiles, _ in results]
+            if keep:
+                reports.append([report for _, report in results])
+            bar.update(int(lengths.sum()))
+    return shares, reports

@@ -1,0 +1,213 @@
+"""Where losses come from."""
+
+import abc
+import math
+from collections.abc import Callable
+from fractions import Fraction
+from typing import Any, ClassVar, final
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, UInt32
+
+from jaxpot.online.arms import PerArm, stored
+from jaxpot.online.checks import floats, require
+
+Instances = Int[Array, " runs"] | None
+# Given the round and random words, one row for all arms or one each: the losses and their means.
+Source = Callable[[Array, UInt32[Array, "#arms *runs"]], tuple[PerArm, PerArm]]
+
+_PHASE_STARTS = np.array([math.ceil(Fraction(8, 5) ** phase) for phase in range(46)], np.int32)
+
+
+class Environment(eqx.Module):
+    """A source of losses. Subclass it for one run, with `arms` and `losses`.
+
+    One that reacts to past plays keeps a state, through `init` and `update`.
+
+    >>> class Spiteful(jp.bandits.Environment):
+    ...     arms: int
+    ...     def init(self, key):
+    ...         return jnp.int32(0)
+    ...     def losses(self, last_arm, t, key):
+    ...         losses = jax.nn.one_hot(last_arm, self.arms)
+    ...         return losses, losses
+    ...     def update(self, last_arm, arm, loss):
+    ...         return arm
+    """
+
+    arms: eqx.AbstractVar[int]
+
+    def init(self, key: PRNGKeyArray) -> Any:
+        """The state before the first round."""
+        return None
+
+    @abc.abstractmethod
+    def losses(
+        self, state: Any, t: Int[Array, ""], key: PRNGKeyArray
+    ) -> tuple[Float[Array, " arms"], Float[Array, " arms"]]:
+        """The loss of every arm in round t, from 1, and their means, which regret is taken on."""
+
+    def update(self, state: Any, arm: Int[Array, "*plays"], loss: Float[Array, "*plays"]) -> Any:
+        """The state after the learner has played `arm` and suffered `loss`."""
+        return state
+
+
+class Oblivious(Environment):
+    """A built-in environment: it ignores the plays, and may hold a batch of problem instances."""
+
+    # Whether the means of the arms keep their differences, so that the best arms never change.
+    steady: ClassVar[bool] = True
+
+    @property
+    @abc.abstractmethod
+    def shape(self) -> tuple[int, ...]:
+        """The axes of the instances, and last the arms."""
+
+    @abc.abstractmethod
+    def source(self, instances: Instances) -> Source:
+        """The losses for a vector of runs, given the instance of each if there are several."""
+
+    @property
+    def arms(self) -> int:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return self.shape[-1]
+
+    def losses(self, state: None, t: Array, key: PRNGKeyArray) -> tuple[Array, Array]:
+        instances = jnp.arange(math.prod(self.shape[:-1]))
+        bits = jax.random.bits(key, (self.arms, len(instances)), jnp.uint32)
+        losses, means = self.source(instances)(jnp.asarray(t), bits)
+        return losses.T.reshape(self.shape), means.T.reshape(self.shape)
+
+
+def _table(values: ArrayLike, name: str, axes: tuple[str, ...] = ("arms",)) -> Array:
+    table = floats(values)
+    if table.ndim < len(axes) or table.size == 0:
+        raise ValueError(f"`{name}` must have shape (..., {', '.join(axes)}), not {table.shape}.")
+    return require(table, abs(table) < np.inf, f"`{name}` holds a NaN or an infinity.")
+
+
+def _by_run(table: Array, instances: Instances) -> Float[Array, "arms #runs"]:
+    columns = jnp.reshape(table, (-1, table.shape[-1])).T
+    return columns if instances is None else columns[:, instances]
+
+
+def _coin(means: PerArm, bits: Array) -> PerArm:
+    uniform = (bits >> 1).astype(jnp.int32).astype(means.dtype) * 2.0**-31
+    # In float32 that may round up to 1.
+    return (jnp.where(uniform < 1, uniform, 0.5) < means).astype(means.dtype)
+
+
+@final
+class Bernoulli(Oblivious):
+    """Each loss is 1 with probability `means`, of shape (*instances, arms), and otherwise 0."""
+
+    means: Array
+
+    def __init__(self, means: ArrayLike) -> None:
+        means = _table(means, "means")
+        inside = (means >= 0) & (means <= 1)
+        self.means = jnp.asarray(require(means, inside, "A Bernoulli mean is outside [0, 1]."))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.means.shape
+
+    def source(self, instances: Instances) -> Source:
+        means = _by_run(self.means, instances)
+        return lambda t, bits: (_coin(means, bits), means)
+
+
+@final
+class Gaussian(Oblivious):
+    """Normal losses, never clipped. `means` and `std` broadcast to (*instances, arms)."""
+
+    means: Array
+    std: Array
+
+    def __init__(self, means: ArrayLike, std: ArrayLike = 1.0) -> None:
+        std = floats(std)
+        std = require(std, (std >= 0) & (std < np.inf), "`std` must be finite and at least 0.")
+        self.means, self.std = jnp.broadcast_arrays(_table(means, "means"), std)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.means.shape
+
+    def source(self, instances: Instances) -> Source:
+        means, std = _by_run(self.means, instances), _by_run(self.std, instances)
+
+        def draw(t: Array, bits: Array) -> tuple[PerArm, PerArm]:
+            # Odd multiples of 2^-24 in (-1, 1): symmetric, and exact in float32.
+            odd = lax.bitcast_convert_type(bits, jnp.int32) >> 7 | 1
+            normal = math.sqrt(2) * lax.erf_inv(odd.astype(means.dtype) * 2.0**-24)
+            return means + std * stored(normal), means
+
+        return draw
+
+
+@final
+class ConstrainedAdversary(Oblivious):
+    """Bernoulli losses whose means keep the `gaps`, of shape (*instances, arms), but move together.
+
+    The best arm's mean is 0 in even phases and 1 - max(gaps) in odd ones. Phase j, from 0, starts
+    at round ceil(1.6^j).
+    """
+
+    gaps: Array
+
+    def __init__(self, gaps: ArrayLike) -> None:
+        gaps = _table(gaps, "gaps")
+        valid = (gaps.min(-1) == 0) & (gaps.max(-1) <= 1)
+        message = "`gaps` must lie in [0, 1], with 0 for the best arm."
+        self.gaps = jnp.asarray(require(gaps, valid, message))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.gaps.shape
+
+    def source(self, instances: Instances) -> Source:
+        gaps = _by_run(self.gaps, instances)
+        room = 1 - gaps.max(0)
+
+        def draw(t: Array, bits: Array) -> tuple[PerArm, PerArm]:
+            odd = stored(sum(t >= start for start in _PHASE_STARTS[1:]) % 2 == 1)
+            means = gaps + jnp.where(odd, room, 0)
+            return _coin(means, bits), means
+
+        return draw
+
+
+@final
+class Replay(Oblivious):
+    """Losses read from a `table` of shape (*instances, rounds, arms)."""
+
+    steady: ClassVar[bool] = False
+    table: Array
+
+    def __init__(self, table: ArrayLike) -> None:
+        self.table = jnp.asarray(_table(table, "table", ("rounds", "arms")))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return *self.table.shape[:-2], self.table.shape[-1]
+
+    def within(self, t: ArrayLike) -> "Replay":
+        """Itself, if the table reaches round t."""
+        length = self.table.shape[-2]
+        return require(self, t <= length, f"The table of losses ends after {length} rounds.")  # pyright: ignore
+
+    def losses(self, state: None, t: Array, key: PRNGKeyArray) -> tuple[Array, Array]:
+        return Oblivious.losses(self.within(t), state, t, key)
+
+    def source(self, instances: Instances) -> Source:
+        def read(t: Array, bits: Array) -> tuple[PerArm, PerArm]:
+            if instances is None:
+                row = lax.dynamic_index_in_dim(self.table, t - 1, -2, keepdims=False).reshape(-1, 1)
+            else:
+                row = self.table.reshape(-1, *self.table.shape[-2:])[instances, t - 1].T
+            return stored((row, row))
+
+        return read

@@ -1,0 +1,25 @@
+"""Random bits as a pure function of the run's key and the round."""
+
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, UInt32
+
+from jaxpot.online.arms import numbered, stored
+
+_ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
+
+
+def threefry(key: UInt32[Array, "2 *runs"], x: ArrayLike, y: ArrayLike) -> tuple[Array, Array]:
+    """JAX's own hash of the counter (x, y). Some versions of JAX run it as a slow loop on CPU."""
+    keys = key[0], key[1], key[0] ^ key[1] ^ jnp.uint32(0x1BD11BDA)
+    x, y = jnp.uint32(x) + keys[0], jnp.uint32(y) + keys[1]
+    for block in range(1, 6):
+        for rotation in _ROTATIONS[(block - 1) % 2]:
+            x = x + y
+            y = (y << rotation | y >> 32 - rotation) ^ x
+        x, y = x + keys[block % 3], y + keys[(block + 1) % 3] + block
+    return x, y
+
+
+def words(key: UInt32[Array, "2 *runs"], t: Array, count: int) -> UInt32[Array, "count *runs"]:
+    """Independent random words for round t."""
+    return stored(threefry(key, t, numbered(count, key.shape[1:], jnp.uint32))[0])

@@ -1,0 +1,69 @@
+"""How a simulation is cut up: its runs into tiles, and its rounds into pieces."""
+
+import math
+import os
+from dataclasses import dataclass
+
+import numpy as np
+from jaxtyping import ArrayLike, Int
+
+from jaxpot.online.checks import count
+
+# Arms times rounds times runs that one worker does between two looks at the clock or at Ctrl-C.
+_WORK_PER_CALL = {True: 2**28, False: 2**34}
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Each of `shares` threads or devices works through `tiles` tiles of `width` runs."""
+
+    shares: int
+    tiles: int
+    width: int
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def layout_for(lanes: int, arms: int, workers: int, on_cpu: bool) -> Layout:
+    """On a CPU, tiles that fill the vector registers and stay in the cache. Elsewhere, one each."""
+    each = math.ceil(lanes / workers)
+    if not on_cpu:
+        return Layout(workers, 1, each)
+    if each <= (2 if arms <= 16 else 8):
+        return Layout(workers, each, 1)
+    tiles = math.ceil(each / (128 if arms <= 32 else 32))
+    return Layout(workers, tiles, 16 * math.ceil(each / tiles / 16))
+
+
+def checkpoints_for(checkpoints: ArrayLike, rounds: int) -> Int[np.ndarray, " checkpoints"]:
+    """The rounds at which to report, given as a list or as how many to space evenly."""
+    if np.ndim(checkpoints) == 0:  # pyright: ignore
+        number = min(count(checkpoints, "checkpoints"), rounds)
+        return np.arange(1, number + 1, dtype=np.int64) * rounds // number
+    given = np.asarray(checkpoints)
+    if given.ndim > 1 or not np.all((given >= 1) & (given <= rounds) & (given == given.round())):
+        raise ValueError(f"`checkpoints` must be whole numbers from 1 to rounds, {rounds}.")
+    if np.any(np.diff(given.astype(np.int64)) < 0):
+        raise ValueError("`checkpoints` must be in increasing order.")
+    return np.union1d(given.astype(np.int64), [rounds])
+
+
+def pieces_for(
+    checkpoints: Int[np.ndarray, " checkpoints"], work_per_round: int | None, on_cpu: bool
+) -> Int[np.ndarray, "calls pieces"]:
+    """Lengths of pieces of time, of which one ends at each checkpoint, grouped into calls.
+
+    Pieces are close to equal in length, which wastes little where a loop must have a fixed one.
+    With no `work_per_round`, there is one call.
+    """
+    rounds = int(checkpoints[-1])
+    per_call = max(_WORK_PER_CALL[on_cpu] // work_per_round, 1) if work_per_round else rounds
+    longest = min(math.ceil(rounds / len(checkpoints)), per_call)
+    lengths = []
+    for gap in np.diff(checkpoints, prepend=0).tolist():
+        parts = math.ceil(gap / longest)
+        lengths += [gap // parts + (part < gap % parts) for part in range(parts)]
+    pieces = math.ceil(len(lengths) / math.ceil(rounds / per_call))
+    return np.pad(np.array(lengths, np.int32), (0, -len(lengths) % pieces)).reshape(-1, pieces)

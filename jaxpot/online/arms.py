@@ -1,0 +1,78 @@
+"""Arithmetic over arms, which lie along axis 0. Any further axes are independent runs.
+
+XLA reduces slowly over a leading or short axis, so reductions are written out as operations on
+whole rows. The order of the terms is then fixed too, whatever the number of runs.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int, Shaped
+
+PerArm = Float[Array, "arms *runs"]
+PerRun = Float[Array, "*runs"]
+
+# The most rows that one kernel reads. More arms take more levels, so compiling stays quick.
+UNROLLED = 16
+
+# Stores a value, which XLA would otherwise compute again in every kernel that reads it.
+stored = lax.optimization_barrier
+
+
+def block_count(arms: int) -> int:
+    """Into how many equal blocks to cut the arms, leaving as few over as possible."""
+    return min(range(UNROLLED, 4, -1), key=lambda blocks: arms % blocks)
+
+
+def _fold(combine: Callable, x: Shaped[Array, "arms *runs"]) -> Shaped[Array, "*runs"]:
+    if len(x) <= UNROLLED:
+        return functools.reduce(combine, x)
+    blocks = block_count(len(x))
+    size = len(x) // blocks
+    folded = functools.reduce(combine, (x[i * size : (i + 1) * size] for i in range(blocks)))
+    return functools.reduce(combine, x[blocks * size :], _fold(combine, stored(folded)))
+
+
+def total(x: Shaped[Array, "arms *runs"]) -> Shaped[Array, "*runs"]:
+    return stored(_fold(jnp.add, x))
+
+
+def greatest(x: PerArm) -> PerRun:
+    # One instruction, where `jnp.maximum` spends several on passing NaN along.
+    return stored(_fold(lambda a, b: jnp.where(a > b, a, b), x))
+
+
+def least(x: PerArm) -> PerRun:
+    return stored(_fold(lambda a, b: jnp.where(a < b, a, b), x))
+
+
+def numbered(count: int, runs: tuple[int, ...], dtype: type = jnp.int32) -> Array:
+    """0, 1, ... along axis 0, for every run."""
+    return lax.broadcasted_iota(dtype, (count, *runs), 0)
+
+
+def indicator(played: Int[Array, "plays *runs"], arms: int) -> Bool[Array, "arms *runs"]:
+    """Which arms are among those played."""
+    index = numbered(arms, played.shape[1:])
+    if len(played) <= UNROLLED:
+        return functools.reduce(jnp.logical_or, (index == arm for arm in played))
+    return lax.scan(lambda seen, arm: (seen | (index == arm), None), index < 0, played, unroll=8)[0]
+
+
+class Sum(NamedTuple):
+    """A running sum with Kahan's compensation: `error` is what `value` has yet to take in."""
+
+    value: Array
+    error: Array
+
+    @classmethod
+    def zeros(cls, shape: tuple[int, ...] = ()) -> "Sum":
+        return cls(jnp.zeros(shape), jnp.zeros(shape))
+
+    def add(self, term: Array) -> "Sum":
+        term = term + self.error
+        value = self.value + term
+        return Sum(value, term - (value - self.value))

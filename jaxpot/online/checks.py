@@ -1,0 +1,35 @@
+"""Errors for bad values, whether or not they are being traced."""
+
+from typing import Any, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+T = TypeVar("T")
+
+
+def is_traced(tree: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def require(value: T, holds: Any, message: str) -> T:
+    """Return `value` if all of `holds` is true, and raise otherwise."""
+    if is_traced(holds):
+        return eqx.error_if(value, ~jnp.all(holds), message)
+    if not np.all(holds):
+        raise ValueError(message)
+    return value
+
+
+def floats(value: Any) -> Any:
+    """As an array of the default float type. Concrete values stay so, to be checked at once."""
+    return (jnp if is_traced(value) else np).asarray(value, jnp.result_type(float))
+
+
+def count(value: Any, name: str, most: int = 2**31 - 1) -> int:
+    """A size given by the user, who may write it as 1e6."""
+    if is_traced(value) or np.ndim(value) or not (1 <= value <= most and value == int(value)):
+        raise ValueError(f"`{name}` must be a whole number from 1 to {most}, not {value!r}.")
+    return int(value)

@@ -1,0 +1,66 @@
+"""Estimates of the losses. Below, w is the sampling law and 1_i says whether arm i was drawn."""
+
+from typing import ClassVar, final
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import ArrayLike
+
+from jaxpot.online.arms import PerArm
+from jaxpot.online.checks import floats, require
+from jaxpot.online.parts import Estimator, Step
+
+
+def _weighted(step: Step, losses: PerArm, law: PerArm) -> PerArm:
+    # An arm that was not drawn may have probability 0.
+    return jnp.where(step.observed, losses, 0) / jnp.where(step.observed, law, 1)
+
+
+@final
+class FullInformation(Estimator):
+    """The learner sees the loss of every arm."""
+
+    broadcasts: ClassVar[bool] = True
+    sees_all: ClassVar[bool] = True
+
+    def estimate(self, step: Step) -> PerArm:
+        return step.losses
+
+
+@final
+class ImportanceWeighted(Estimator):
+    r"""The unbiased estimate $1_i \ell_i / w_i$."""
+
+    broadcasts: ClassVar[bool] = True
+
+    def estimate(self, step: Step) -> PerArm:
+        return _weighted(step, step.losses, step.law)
+
+
+@final
+class ImplicitExploration(Estimator):
+    r"""The estimate $1_i \ell_i / (w_i + \beta_t)$, where $\beta_t$ is `ratio` times the rate."""
+
+    broadcasts: ClassVar[bool] = True
+    ratio: ArrayLike = eqx.field(default=0.5, converter=lambda ratio: _ratio(floats(ratio)))
+
+    def estimate(self, step: Step) -> PerArm:
+        return _weighted(step, step.losses, step.law + self.ratio * step.rate)
+
+
+def _ratio(ratio: PerArm) -> PerArm:
+    return require(ratio, ratio.ndim == 0 and ratio >= 0, "`ratio` must be one number, at least 0.")
+
+
+@final
+class ReducedVariance(Estimator):
+    r"""The unbiased estimate $b_i + 1_i (\ell_i - b_i) / w_i$, for losses in [0, 1].
+
+    The baseline $b_i$ is 1/2 where $w_i \ge \eta_t^2$, and 0 elsewhere.
+    """
+
+    broadcasts: ClassVar[bool] = True
+
+    def estimate(self, step: Step) -> PerArm:
+        baseline = jnp.where(step.law >= step.rate**2, 0.5, 0.0)
+        return baseline + _weighted(step, step.losses - baseline, step.law)

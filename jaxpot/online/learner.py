@@ -1,0 +1,280 @@
+"""The generalised INF: one learner, made of parts."""
+
+from typing import Any, final
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
+
+from jaxpot.online import sampling
+from jaxpot.online.aggregators import FTRL
+from jaxpot.online.arms import PerArm, PerRun, indicator, stored
+from jaxpot.online.checks import count, floats, is_traced, require
+from jaxpot.online.estimators import ImportanceWeighted
+from jaxpot.online.parts import Aggregator, Estimator, Round, Schedule, Step
+from jaxpot.online.projection import is_plain, is_sparse, project
+from jaxpot.online.schedules import ScheduleLike, as_schedule
+from jaxpot.simplex import Potential
+
+# With more than this, arms times plays, 2^30 tickets are too coarse a draw.
+_MOST_PAIRS = 2**22
+
+NOT_FINITE = (
+    "The learner's probabilities are not finite. Either a schedule gave a learning rate below 0, "
+    "a mix outside [0, 1] or NaN, or the losses are so large that their estimates overflow."
+)
+_SPARSE = (
+    "A sparse potential gives some arms probability 0, and with bandit feedback they would never "
+    "be seen again. Explore with `mix` or `floor`, or use `estimator=FullInformation()`."
+)
+
+
+class Belief(eqx.Module):
+    """All that differs between the runs of a learner."""
+
+    aggregator: Any
+    learning_rate: Any
+    mix: Any
+    probabilities: PerArm
+    normalizer: PerRun
+
+
+class LearnerState(eqx.Module):
+    """A learner after `rounds` rounds. Every leaf is an array, so equinox can save it."""
+
+    rounds: Int[Array, ""]
+    horizon: Float[Array, ""] | None
+    belief: Belief
+
+    @property
+    def arms(self) -> int:
+        return len(self.belief.probabilities)
+
+
+@final
+class INF(eqx.Module):
+    r"""The implicitly normalised forecaster, for any potential.
+
+    In round t the aggregator gives scores y, the potential gives $p = \psi(y + \lambda)$, arms are
+    drawn from $w = (1 - \gamma_t) p + \gamma_t m / K$, and the estimator turns what was seen into
+    the losses that the aggregator takes in.
+
+    Args:
+        potential: any `Potential`.
+        learning_rate: a number, an optax schedule (which sees t - 1), or a `Schedule`.
+        aggregator: `FTRL()`, the default, `OMD()`, `OMD(lazy=True)` or your own `Aggregator`.
+        estimator: `ImportanceWeighted()`, the default, or another `Estimator`.
+        mix: the share $\gamma_t$ of uniform play, in any form that `learning_rate` takes.
+        plays: the number m of distinct arms played in a round.
+        floor: a least value for every $p_i$.
+
+    >>> learner = jp.bandits.INF(jp.Exponential(), learning_rate=0.5)
+    >>> state = learner.update(learner.init(arms=2), arm=1, loss=1.0)
+    >>> print(f"{learner.probabilities(state)[0]:.4f}")
+    0.7311
+    """
+
+    potential: Potential
+    learning_rate: Schedule
+    aggregator: Aggregator
+    estimator: Estimator
+    mix: Schedule | None
+    plays: int = eqx.field(static=True)
+    floor: Array | None
+
+    def __init__(
+        self,
+        potential: Potential,
+        learning_rate: ScheduleLike,
+        *,
+        aggregator: Aggregator | None = None,
+        estimator: Estimator | None = None,
+        mix: ScheduleLike | None = None,
+        plays: int = 1,
+        floor: ArrayLike | None = None,
+    ) -> None:
+        self.potential = _part(potential, Potential)
+        self.learning_rate = as_schedule(learning_rate, "learning_rate")
+        self.aggregator = _part(FTRL() if aggregator is None else aggregator, Aggregator)
+        self.estimator = _part(ImportanceWeighted() if estimator is None else estimator, Estimator)
+        self.mix = None if mix is None else as_schedule(mix, "mix", most=1)
+        self.plays = count(plays, "plays")
+        self.floor = None if floor is None else floats(floor)
+
+    def init(self, arms: int, horizon: int | None = None) -> LearnerState:
+        """The state before the first round. Some rates need the `horizon`, the number of rounds."""
+        arms = count(arms, "arms", most=2**24)
+        if self.plays > arms:
+            raise ValueError(f"Cannot play {self.plays} distinct arms out of {arms}.")
+        if self.plays > 1 and self.plays * arms > _MOST_PAIRS:
+            raise ValueError(f"With several plays, arms times plays may be at most {_MOST_PAIRS}.")
+        if horizon is not None and not is_traced(horizon):
+            horizon = count(horizon, "horizon")
+        learner = self
+        if self.floor is not None:
+            fits = self.floor.ndim == 0 and (self.floor >= 0) & (self.floor <= self.plays / arms)
+            learner = require(self, fits, "`floor` must be one number from 0 to plays / arms.")
+        state, explores, finite = _init(learner, arms, None if horizon is None else floats(horizon))
+        return require(require(state, explores, _SPARSE), finite, NOT_FINITE)
+
+    def probabilities(self, state: LearnerState) -> Float[Array, " arms"]:
+        """The chance that each arm is played in the next round, with the mix. They sum to m."""
+        return state.belief.probabilities if self.mix is None else _law(self, state)
+
+    def sample(self, state: LearnerState, key: PRNGKeyArray) -> Int[Array, "*plays"]:
+        """The arm to play: one number, or with several plays a sorted vector of them."""
+        return _sample(self, _single(state), key)
+
+    def update(self, state: LearnerState, arm: ArrayLike | None, loss: ArrayLike) -> LearnerState:
+        """The state after playing `arm` and suffering `loss`, both shaped as `sample` returns.
+
+        With full information, `loss` holds the loss of every arm, and `arm` may be None.
+        """
+        arms, loss = _single(state).arms, floats(loss)
+        shape = (arms,) if self.estimator.sees_all else () if self.plays == 1 else (self.plays,)
+        if loss.shape != shape:
+            whose = "every arm" if self.estimator.sees_all else "each arm played"
+            raise ValueError(f"`loss` must have shape {shape}, for {whose}, not {loss.shape}.")
+        played = None
+        if not self.estimator.sees_all:
+            played = (jnp if is_traced(arm) else np).asarray(arm)  # pyright: ignore
+            if played.shape != shape or played.dtype.kind not in "iu":
+                raise ValueError(f"`arm` must be integers of shape {shape}, not {arm!r}.")
+        state, valid = _update(self, state, played, loss)
+        messages = (
+            "A loss is NaN or infinite.",
+            f"`arm` must hold distinct arms from 0 to {arms - 1}, each of probability above 0.",
+            NOT_FINITE,
+        )
+        # In this order, because each fault brings on those after it.
+        for holds, message in zip(valid if is_traced(valid) else np.asarray(valid), messages):  # noqa: B905
+            state = require(state, holds, message)
+        return state
+
+    @property
+    def broadcasts(self) -> bool:
+        """Whether `law` and `advance` take a belief that has axes of runs after its own."""
+        parts = self.learning_rate, self.aggregator, self.estimator, self.mix
+        return all(part is None or part.broadcasts for part in parts)
+
+    def law(self, state: LearnerState) -> PerArm:
+        """`probabilities`, for use in a compiled loop."""
+        p = state.belief.probabilities
+        if self.mix is None:
+            return p
+        mix = self._mix(state.belief.mix, self._round(state.rounds, state.horizon, state.arms))
+        return (1 - mix) * p + mix * (self.plays / state.arms)
+
+    def advance(
+        self, state: LearnerState, played: Bool[Array, "arms *runs"], losses: PerArm
+    ) -> LearnerState:
+        """`update` without its checks, given which arms were played and the losses of all."""
+        belief, round = state.belief, self._round(state.rounds, state.horizon, state.arms)
+        rate = self._rate(belief.learning_rate, round)
+        observed = jnp.ones_like(played) if self.estimator.sees_all else played
+        step = Step(
+            round=round,
+            rate=rate,
+            mix=self._mix(belief.mix, round),
+            scores=self.aggregator.scores(belief.aggregator, rate),
+            normalizer=belief.normalizer,
+            probabilities=belief.probabilities,
+            law=self.law(state),
+            observed=observed,
+            losses=jnp.where(observed, losses, 0),
+        )
+        estimate = self.estimator.estimate(step)
+        parts = (
+            self.aggregator.update(belief.aggregator, step, estimate),
+            self.learning_rate.update(belief.learning_rate, step, estimate),
+            None if self.mix is None else self.mix.update(belief.mix, step, estimate),
+        )
+        return self._state(state.rounds + 1, state.horizon, state.arms, parts, belief.normalizer)
+
+    def _state(
+        self, rounds: Array, horizon: Array | None, arms: int, parts: tuple, start: PerRun
+    ) -> LearnerState:
+        round = self._round(rounds, horizon, arms)
+        scores = self.aggregator.scores(parts[0], self._rate(parts[1], round))
+        # Only the built-in aggregators promise that the top score is 0.
+        p, normalizer = project(round, scores, start if self.aggregator.broadcasts else None)
+        return LearnerState(rounds, horizon, Belief(*parts, p, normalizer))
+
+    def _round(self, rounds: Array, horizon: Array | None, arms: int) -> Round:
+        return Round(rounds + 1, horizon, arms, self.plays, self.potential, self.floor)
+
+    def _rate(self, state: Any, round: Round) -> PerRun:
+        return _within(self.learning_rate.value(state, round), jnp.inf)
+
+    def _mix(self, state: Any, round: Round) -> PerRun:
+        return jnp.zeros(()) if self.mix is None else _within(self.mix.value(state, round), 1)
+
+
+def _within(value: ArrayLike, most: float) -> PerRun:
+    """NaN for a value out of range, which is reported once the loop has ended."""
+    value = jnp.asarray(value, float)
+    return stored(jnp.where((value >= 0) & (value <= most), value, jnp.nan))
+
+
+def _part(part: Any, kind: type) -> Any:
+    if not isinstance(part, kind):
+        hint = f" Write {part.__name__}()." if isinstance(part, type) else ""
+        raise ValueError(f"Expected an instance of {kind.__name__}, not {part!r}.{hint}")
+    return part
+
+
+def _single(state: LearnerState) -> LearnerState:
+    if state.belief.probabilities.ndim != 1:
+        raise ValueError("This state holds several runs. Pick one, or use `jax.vmap`.")
+    return state
+
+
+@eqx.filter_jit
+def _init(learner: INF, arms: int, horizon: Array | None) -> tuple[LearnerState, Array, Array]:
+    if not is_plain(learner.potential) and learner.potential.psi(jnp.array(-1.0)).ndim:
+        raise ValueError(
+            "A learner's potential takes scalar parameters. Use `jax.vmap` for several."
+        )
+    rounds = jnp.zeros((), jnp.int32)
+    round = learner._round(rounds, horizon, arms)
+    parts = learner.aggregator, learner.learning_rate, learner.mix
+    parts = tuple(None if part is None else part.init(round) for part in parts)
+    # Arrays of a definite type, so that the state's type is the same after every round.
+    parts = jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), parts)
+    state = learner._state(rounds, horizon, arms, parts, jnp.zeros(()))
+    floor = 0 if learner.floor is None else learner.floor
+    explores = learner.estimator.sees_all | (learner._mix(parts[2], round) != 0) | (floor > 0)
+    explores |= jnp.logical_not(is_sparse(learner.potential))
+    return state, explores, jnp.isfinite(learner.law(state)).all()
+
+
+_law = eqx.filter_jit(INF.law)
+
+
+@eqx.filter_jit
+def _sample(learner: INF, state: LearnerState, key: PRNGKeyArray) -> Array:
+    bits = jax.random.bits(key, (sampling.WORDS,), jnp.uint32)
+    arms = sampling.draw(learner.law(state), learner.plays, bits)
+    return arms[0] if learner.plays == 1 else jnp.sort(arms)
+
+
+@eqx.filter_jit
+def _update(
+    learner: INF, state: LearnerState, arm: Array | None, loss: Array
+) -> tuple[LearnerState, Array]:
+    if arm is None:
+        played, losses, possible = jnp.ones(state.arms, bool), loss, True
+    else:
+        played = indicator(arm.reshape(-1), state.arms)
+        losses = loss if arm.ndim == 0 else jnp.zeros(state.arms).at[arm].set(loss)
+        possible = jnp.sum(played & (learner.law(state) > 0)) == learner.plays
+    state = learner.advance(state, played, losses)
+    return state, jnp.array([jnp.isfinite(loss).all(), possible, is_sound(learner, state)])
+
+
+def is_sound(learner: INF, state: LearnerState) -> Bool[Array, ""]:
+    """Whether one run's probabilities, and the sums behind them, are still numbers."""
+    leaves = [learner.law(state), *jax.tree.leaves(state.belief)]
+    return ~jnp.array([jnp.isnan(leaf).any() for leaf in leaves]).any()

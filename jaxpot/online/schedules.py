@@ -1,0 +1,158 @@
+"""Learning rates and mixes."""
+
+from collections.abc import Callable
+from typing import ClassVar, final
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike
+
+from jaxpot.online.arms import PerArm, PerRun, Sum, greatest, least, stored, total
+from jaxpot.online.checks import floats, require
+from jaxpot.online.parts import Round, Schedule, Step
+from jaxpot.online.projection import project
+from jaxpot.simplex import Exponential, LogBarrier
+
+ScheduleLike = ArrayLike | Callable[[Array], ArrayLike] | Schedule
+
+
+def as_schedule(schedule: ScheduleLike, name: str, most: float = jnp.inf) -> Schedule:
+    """A number is a constant, and a function is an optax schedule."""
+    if isinstance(schedule, Schedule):
+        return schedule
+    if callable(schedule):
+        return _OfCount(schedule)
+    value = floats(schedule)
+    if value.ndim:
+        raise ValueError(f"`{name}` must be one number. Use `jax.vmap` to try several.")
+    valid = (value >= 0) & (value <= most) & (value < jnp.inf)
+    return _Constant(require(value, valid, f"`{name}` must be a finite number from 0 to {most}."))
+
+
+@final
+class _Constant(Schedule):
+    broadcasts: ClassVar[bool] = True
+    constant: Array
+
+    def value(self, state: None, round: Round) -> PerRun:
+        return self.constant
+
+
+@final
+class _OfCount(Schedule):
+    broadcasts: ClassVar[bool] = True
+    function: Callable
+
+    def value(self, state: None, round: Round) -> PerRun:
+        return self.function(round.t - 1)
+
+
+@final
+class Anytime(Schedule):
+    """`scale * formula(arms, t)`, for the round t from 1. By default, `scale / sqrt(t)`."""
+
+    broadcasts: ClassVar[bool] = True
+    scale: ArrayLike = eqx.field(default=1.0, converter=floats)
+    formula: Callable[[int, Array], Array] | None = None
+
+    def value(self, state: None, round: Round) -> PerRun:
+        t = round.t.astype(float)
+        return self.scale * (self.formula(round.arms, t) if self.formula else 1 / jnp.sqrt(t))
+
+
+@final
+class Tuned(Schedule):
+    """The constant `formula(arms, horizon)`, for a learner that knows how long it will play."""
+
+    broadcasts: ClassVar[bool] = True
+    formula: Callable[[int, Array], Array]
+
+    def value(self, state: None, round: Round) -> PerRun:
+        if round.horizon is None:
+            raise ValueError("This learner's rate depends on the number of rounds: pass `horizon`.")
+        return self.formula(round.arms, round.horizon)
+
+
+def _require_potential(round: Round, kind: type, name: str) -> None:
+    if not isinstance(round.potential, kind) or round.plays > 1 or round.floor is not None:
+        raise ValueError(f"{name} needs the {kind.__name__} potential, one play and no floor.")
+
+
+@final
+class AdaHedgeRate(Schedule):
+    r"""$\ln K / D$, where D adds up $\langle p, \ell \rangle + \ln(\sum p_i e^{-\eta \ell_i}) / \eta$.
+
+    While D is 0, all arms are tied, and the rate has no effect.
+    """
+
+    broadcasts: ClassVar[bool] = True
+
+    def init(self, round: Round) -> Sum:
+        _require_potential(round, Exponential, "AdaHedgeRate")
+        return Sum.zeros()
+
+    def value(self, state: Sum, round: Round) -> PerRun:
+        return jnp.log(round.arms) / jnp.where(state.value > 0, state.value, 1)
+
+    def update(self, state: Sum, step: Step, estimate: PerArm) -> Sum:
+        p, excess = step.probabilities, estimate - least(estimate)
+        mean = total(p * excess)
+        x = step.rate * (mean - excess)
+        # From the scores, since a probability that has underflowed may matter again.
+        exponent = step.scores + step.normalizer + x
+        peak = greatest(exponent)
+        large = peak > 1
+        terms = jnp.exp(exponent - jnp.where(large, peak, 0))
+        # The sum of p e^x is 1 plus second-order terms, which must not drown in rounding.
+        series = x * x * (1 / 2 + x * (1 / 6 + x * (1 / 24 + x / 120)))
+        curved = jnp.where(abs(x) < _series_limit(x), p * series, terms - p * (1 + x))
+        mass = total(stored(jnp.where(large, terms, curved)))
+        gap = (jnp.where(large, peak, 0) + jnp.log1p(jnp.where(large, mass - 1, mass))) / step.rate
+        return state.add(stored(jnp.where(state.value > 0, jnp.maximum(gap, 0), mean)))
+
+
+def _series_limit(x: Array) -> float:
+    """Where the error of a series up to x^5 meets that of the cancellation that it avoids."""
+    return float(jnp.finfo(x.dtype).eps) ** (1 / 6)
+
+
+@final
+class ScaleFreeRate(Schedule):
+    r"""Putta and Agrawal's $K / (1 + S)$, for the log barrier.
+
+    S adds up the divergence, over $\eta$, from p to where a mirror step would take it.
+    """
+
+    broadcasts: ClassVar[bool] = True
+
+    def init(self, round: Round) -> Sum:
+        _require_potential(round, LogBarrier, "ScaleFreeRate")
+        return Sum.zeros()
+
+    def value(self, state: Sum, round: Round) -> PerRun:
+        return round.arms / (1 + state.value)
+
+    def update(self, state: Sum, step: Step, estimate: PerArm) -> Sum:
+        scores = stored(step.scores - step.rate * estimate)
+        moved, _ = project(step.round, scores - greatest(scores), step.normalizer)
+        ratio = step.probabilities / moved
+        z = ratio - 1
+        series = z * z * (1 / 2 - z * (1 / 3 - z * (1 / 4 - z / 5)))
+        terms = jnp.where(abs(z) < _series_limit(z), series, z - jnp.log(ratio))
+        return state.add(total(stored(terms)) / step.rate)
+
+
+@final
+class ScaleFreeMix(Schedule):
+    r"""Putta and Agrawal's $K / (2K + G)$, where G adds up $\gamma_t |\hat\ell_t|$."""
+
+    broadcasts: ClassVar[bool] = True
+
+    def init(self, round: Round) -> Sum:
+        return Sum.zeros()
+
+    def value(self, state: Sum, round: Round) -> PerRun:
+        return round.arms / (2 * round.arms + state.value)
+
+    def update(self, state: Sum, step: Step, estimate: PerArm) -> Sum:
+        return state.add(step.mix * total(abs(estimate)))

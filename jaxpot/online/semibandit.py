@@ -1,0 +1,55 @@
+"""The potential of Zimmert, Luo and Wei (2019), for learners that play several arms."""
+
+from typing import final
+
+import equinox as eqx
+import jax.numpy as jnp
+from jax.scipy.special import xlog1py
+from jaxtyping import Array, ArrayLike
+
+from jaxpot.online.checks import floats, require
+from jaxpot.simplex import Potential
+
+
+def _weight(weight: ArrayLike) -> Array:
+    g = floats(weight)
+    return require(g, g.ndim == 0 and (g >= 0.1) & (g <= 10), "`weight` must be from 0.1 to 10.")
+
+
+@final
+class SemiBanditHybrid(Potential):
+    r"""The regulariser $-\sqrt{x} + g (1 - x) \ln(1 - x)$, whose $\psi$ stays below 1.
+
+    `weight` is g, from 0.1 to 10.
+    """
+
+    weight: Array = eqx.field(default=1.0, converter=_weight)
+
+    def inverse(self, z: ArrayLike) -> Array:
+        return -0.5 / jnp.sqrt(z) - self.weight * (1 + jnp.log1p(-jnp.asarray(z)))
+
+    def primal(self, z: ArrayLike) -> Array:
+        return self.weight * xlog1py(1 - jnp.asarray(z), -jnp.asarray(z)) - jnp.sqrt(z)
+
+    def psi(self, u: ArrayLike) -> Array:
+        # The derivative of Newton's iterate is a step behind its value.
+        return -jnp.expm1(-self._depth(u, extra_steps=1))
+
+    def psi_and_slope(self, u: ArrayLike) -> tuple[Array, Array]:
+        x = -jnp.expm1(-self._depth(u))
+        cube = 4 * x * jnp.sqrt(x)
+        return x, cube * (1 - x) / (1 - x + self.weight * cube)
+
+    def _depth(self, u: ArrayLike, extra_steps: int = 0) -> Array:
+        """-ln(1 - psi(u)). The steps needed are few, and known for every weight allowed."""
+        g = self.weight
+        v = jnp.clip(u + g, -1e15, 100 * g)
+        # The sum of the two asymptotes, which is never off by more than half.
+        depth = jnp.maximum(v + 0.5, 0) / g + 1 / (2 * abs(v + 0.5) + (2 * g) ** (1 / 3)) ** 2
+        for _ in range((3 if depth.dtype.itemsize < 8 else 4) + extra_steps):
+            # Newton on sqrt(x) (g depth - v) = 1/2, which is nearly linear in sqrt(depth).
+            x, rest = -jnp.expm1(-depth), g * depth - v
+            depth *= (
+                1 - (x * rest - jnp.sqrt(x) / 2) / (depth * ((1 - x) * rest + 2 * g * x))
+            ) ** 2
+        return depth
