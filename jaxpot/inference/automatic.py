@@ -10,12 +10,12 @@ import jax
 import numpy as np
 
 from jaxpot.inference import flat
-from jaxpot.inference.faults import Fault, raise_fault
+from jaxpot.inference.faults import UNCONVERGED, Fault
 from jaxpot.inference.junction.constant_axes import LazyList, Narrowed
 from jaxpot.inference.junction.passes import entropy, sum_product
 from jaxpot.inference.junction.plan import MEMORY, plan_for
 from jaxpot.inference.simplify import Reduced, simplify
-from jaxpot.inference.solution import Solution
+from jaxpot.inference.solution import IMPOSSIBLE, ConvergenceError, Solution
 from jaxpot.inference.solver import solve
 from jaxpot.models.model import Model
 from jaxpot.regions.clusters import ClusterRule, Clusters
@@ -27,7 +27,7 @@ from jaxpot.regions.structure import Structure
 Choice = Literal["bethe"] | Clusters | ClusterRule | None
 
 BUDGET = 2**12
-_SMALLEST_BUDGET = 16
+_SMALLEST_BUDGET = 64
 _ENTRIES_IN_ALL = 2**23
 
 
@@ -66,8 +66,7 @@ def infer(
         solution = _by_diffusion(model, reduced, clusters, tol, max_steps)
     if solution.converged or not throw:
         return solution
-    is_impossible = solution.log_partition == -np.inf
-    return raise_fault(solution, Fault.IMPOSSIBLE if is_impossible else Fault.UNCONVERGED)
+    raise ValueError(IMPOSSIBLE) if solution.log_partition == -np.inf else ConvergenceError(UNCONVERGED)
 
 
 def structure_of(model: Model) -> Structure:

@@ -51,7 +51,7 @@ def decode(regions: Structure, max_beliefs: Sequence[np.ndarray], domains: Domai
         if domains.of(variable).sum() == 1:
             place += 1
             continue
-        chosen = np.arange(regions.states[variable]) == best_state(variable)
+        chosen = np.arange(len(domains.of(variable))) == best_state(variable)
         decisions.append((variable, chosen, place, len(domains.trail)))
         if domains.strike(variable, ~chosen):
             continue

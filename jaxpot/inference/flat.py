@@ -41,8 +41,8 @@ def strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(itertools.accumulate(shape[:0:-1], operator.mul, initial=1))[::-1]
 
 
-def agreeing(structure: Structure, evidence: Vector) -> Bool[Vector, " state"]:
-    """Which states the evidence allows."""
+def agreeing(structure: Structure, evidence: Any) -> Any:
+    """Which states the evidence allows, in NumPy or JAX."""
     variable = np.repeat(np.arange(structure.variables), structure.states)
     observed = evidence[variable]
     return (observed < 0) | (
@@ -77,11 +77,11 @@ def padded_states(structure: Structure, vector: Vector) -> Vector:
 def solution(
     xp: ModuleType,
     structure: Structure,
-    energies: Sequence[Vector],
+    energies: Sequence[Any],
     beta: Any,
     log_partition: Any,
     entropy: Any,
-    marginals: Vector,
+    marginals: Any,
     fault: Any,
 ) -> Solution:
     """An exact `Solution` in NumPy or JAX. After a fault, the numbers given must be zeros."""
@@ -102,7 +102,7 @@ def solution(
         factor_marginals=laws,
         log_partition=log_partition + spoiled + xp.where(void, -xp.inf, 0),
         free_energy=-log_partition / scale + spoiled + infinity,
-        energy=sum(means, spoiled),
+        energy=spoiled + sum(means),
         entropy=entropy + spoiled,
         converged=xp.equal(fault, Fault.NONE),
         steps=xp.zeros((), np.int32),

@@ -91,9 +91,9 @@ def potts(edges: Any, couplings: Any, fields: Any = None, *, states: int | None 
             f"fields has the shape {fields.shape}, expected (variables, states) or (states,) "
             f"with {states or 'at least 1'} states"
         )
-    states = fields.shape[-1]
     scopes, couplings, fields = _broadcast(edges, couplings, fields)
-    return Factors(scopes, states, [jnp.where(np.eye(states, dtype=bool), -couplings, 0), -fields])
+    equal = np.eye(fields.shape[1], dtype=bool)
+    return Factors(scopes, len(equal), [jnp.where(equal, -couplings, 0), -fields])
 
 
 def _broadcast(

@@ -43,10 +43,10 @@ def group_by_shape(
     starts = np.cumsum(arities) - arities
     groups = []
     for factors in equal_rows(arities[:, None]):
-        scopes = windows(variables, starts[factors], arities[factors[0]])
+        scopes = windows(variables, starts[factors], int(arities[factors[0]]))
         for axis in range(1, scopes.shape[1]):
             if (bad := first((scopes[:, :axis] == scopes[:, axis, None]).any(axis=1))) is not None:
-                token = at[starts[factors[bad]] + axis]
+                token = int(at[starts[factors[bad]] + axis])
                 name = int(tokens.numbers[token])
                 raise tokens.error(f"factor {factors[bad]} names {kind} {name} twice", token)
         groups += [(factors[rows], scopes[rows]) for rows in equal_rows(states[scopes])]

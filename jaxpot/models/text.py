@@ -83,6 +83,8 @@ class Tokens:
         shown = repr(token if len(token) <= 40 else token[:37] + "...")
         if np.isnan(self.numbers[at]) and _UNDERFLOW.fullmatch(token[:400]):
             shown += ", which is too small for float64"
+        elif "\0" in token or "\N{REPLACEMENT CHARACTER}" in token:
+            shown += ", which is not UTF-8 text"
         return self.error(f"{context}expected {expected}, found {shown}", at)
 
     def line(self, at: int | np.integer) -> int:

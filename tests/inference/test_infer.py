@@ -8,6 +8,7 @@ import pytest
 
 import jaxpot as jp
 from jaxpot.inference import automatic
+from jaxpot.inference.junction import plan, tables
 from tests.inference.awkward import assert_solves, law, random_model, spin_glass
 from tests.inference.by_hand import grouped
 
@@ -25,6 +26,18 @@ def test_random_models_equal_enumeration(scale, zeros):
             jp.infer(model)
         failed = jp.infer(model, throw=False)
         assert failed.log_partition == -np.inf and not (failed.converged or failed.marginals.any())
+
+
+def test_the_paths_for_large_tables_on_small_ones(monkeypatch):
+    monkeypatch.setattr(plan, "_LARGE", 4)
+    monkeypatch.setattr(tables, "_SMALL", 4)
+    monkeypatch.setattr(tables, "_INNER_LOOP", 4)
+    monkeypatch.setattr(tables, "_tail_start", tables._tail_start.__wrapped__)
+    monkeypatch.setattr(automatic, "plan_for", plan.plan_for.__wrapped__)
+    for seed in range(100):
+        model = random_model(seed, variables=9, zeros=0.03)
+        if law(model)[0] > -np.inf:
+            assert_solves(jp.infer(model), model)
 
 
 @pytest.mark.parametrize(

@@ -173,6 +173,11 @@ def test_the_layout_settles_evidence_that_fits_both_readings(saved):
     assert model.evidence.tolist() == [0, 0]
 
 
+def test_another_encoding_is_named(saved):
+    with pytest.raises(ValueError, match="not UTF-8 text"):
+        jp.read_model(saved("x.uai", MARKOV.encode("utf-16")))
+
+
 def test_a_fault_deep_in_a_file_has_its_line(saved):
     weights = ["0.123456"] * 50_000
     weights[41_000] = "oops"

@@ -17,6 +17,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array, Float
 
+from jaxpot.inference.faults import is_traced
 from jaxpot.inference.junction.passes import entropy, sum_product
 from jaxpot.inference.junction.plan import Plan, plan_for
 from jaxpot.inference.simplify import Restriction, restrict
@@ -47,7 +48,7 @@ def _restriction(structure: Structure, possible: bytes) -> Restriction:
 
 def on_host(function: Callable[..., np.ndarray], result: Any, *operands: Array) -> Array:
     """Call a NumPy function whose result has the shape and type of `result`."""
-    if not any(isinstance(operand, jax.core.Tracer) for operand in operands):
+    if not is_traced(operands):
         return jnp.asarray(function(*map(np.asarray, operands)).astype(result.dtype))
 
     # A local `jax.enable_x64` does not reach the thread of a callback, where float64 would be

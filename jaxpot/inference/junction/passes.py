@@ -3,13 +3,12 @@
 Vectors are laid out as `flat.py` says, with a last axis for a batch.
 """
 
-import itertools
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 from jaxtyping import Float, Int
 
-from jaxpot.inference.junction.plan import Plan, Stage
+from jaxpot.inference.junction.plan import Plan, Stage, Sum, Term
 from jaxpot.inference.junction.tables import add, marginal
 
 Vectors = Float[np.ndarray, "entry batch"]
@@ -99,15 +98,33 @@ def _buffers(plan: Plan, log_weights: Vectors, *directions: Vectors) -> list[Vec
 
 def _assemble(stage: Stage, buffer: Vectors) -> Table:
     """The sum of a stage's terms, in a new array."""
-    total = np.zeros((1,) * len(stage.shape) + buffer.shape[1:])
-    for shape, where in stage.terms:
-        if isinstance(where, slice):
-            term = buffer[where].reshape(*shape, -1)
-        else:
-            tables = buffer.take(where, axis=0)
-            term = tables[0] if len(tables) == 1 else np.add.reduce(tables)
-        total = add(total, term, overwrite=True)
-    return total.reshape(stage.summed_states, -1, buffer.shape[1])
+    return _value(stage.terms, buffer).reshape(stage.summed_states, -1, buffer.shape[1])
+
+
+def _value(term: Term | Sum, buffer: Vectors) -> np.ndarray:
+    """A new array, except for a slice of the buffer."""
+    if isinstance(term, Term):
+        if isinstance(term.where, slice):
+            return buffer[term.where].reshape(*term.shape, -1)
+        tables = buffer.take(term.where, axis=0)
+        return tables[0] if len(tables) == 1 else np.add.reduce(tables)
+    if not term.parts:
+        return np.zeros((*term.shape, buffer.shape[1]))
+    total = _value(term.parts[0], buffer)
+    for part in term.parts[1:]:
+        total = add(total, _value(part, buffer), overwrite=total.base is not buffer)
+    return total
+
+
+def _distribute(term: Term | Sum, joint: np.ndarray, buffer: Vectors) -> None:
+    """Replace each table that a term reads by its marginal."""
+    joint = marginal(joint, (*term.shape, buffer.shape[1]))
+    if isinstance(term, Sum):
+        for part in term.parts:
+            _distribute(part, joint, buffer)
+    else:
+        is_slice = isinstance(term.where, slice)
+        buffer[term.where] = joint.reshape(-1, buffer.shape[1]) if is_slice else joint
 
 
 def _send_up(stage: Stage, buffers: Sequence[Vectors]) -> list[Table]:
@@ -142,16 +159,7 @@ def _send_down(stage: Stage, buffers: Sequence[Vectors], conditionals: list[Tabl
         for part in _subsets(subset):
             if part:
                 joint += conditionals[subset - part] * buffers[part][stage.messages]
-        joint = joint.reshape(*stage.shape, -1)
-        shapes = [(*term.shape, buffer.shape[1]) for term in stage.terms]
-        partial = itertools.accumulate(shapes, lambda a, b: tuple(map(max, a, b)))
-        for term, shape, sum_shape in reversed(
-            list(zip(stage.terms, shapes, partial, strict=True))
-        ):
-            joint = marginal(joint, sum_shape)
-            law = marginal(joint, shape)
-            is_slice = isinstance(term.where, slice)
-            buffer[term.where] = law.reshape(-1, shape[-1]) if is_slice else law
+        _distribute(stage.terms, joint.reshape(*stage.shape, -1), buffer)
 
 
 def _subsets(mask: int) -> Iterator[int]:

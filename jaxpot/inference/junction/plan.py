@@ -5,8 +5,10 @@ tables of the buffer, sums the leading variables out, and appends the messages t
 """
 
 import functools
+import itertools
 import math
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -32,13 +34,20 @@ class Term(NamedTuple):
     where: Int[np.ndarray, "tables *shape"] | slice
 
 
+class Sum(NamedTuple):
+    """Terms, or sums of them, that are added in this order."""
+
+    shape: Shape
+    parts: "Sequence[Term | Sum]"
+
+
 class Stage(NamedTuple):
     """Cliques of one shape, whose terms lie alike, and whose children are in earlier stages."""
 
     variables: Int[np.ndarray, "size cliques"]
     shape: Shape
     summed: int
-    terms: list[Term]
+    terms: Sum
     messages: slice
 
     @property
@@ -127,7 +136,7 @@ def _model_tables(structure: Structure, tree: JunctionTree) -> list[_Table]:
     return tables
 
 
-def _terms(shape: Shape, axes: tuple[Shape, ...], cliques: list[list[_Table]]) -> list[Term]:
+def _terms(shape: Shape, axes: tuple[Shape, ...], cliques: list[list[_Table]]) -> Sum:
     terms, columns = [], defaultdict(list)
     for column, tables in zip(axes, zip(*cliques, strict=True), strict=True):
         columns[column].append(tables)
@@ -145,17 +154,20 @@ def _terms(shape: Shape, axes: tuple[Shape, ...], cliques: list[list[_Table]]) -
                 steps = np.arange(shape[axis])[:, None] * strides[:, None, None, :, place]
                 where = (where[:, :, None] + steps).reshape(len(rows), -1, len(cliques))
             terms.append(Term(term_shape, where.reshape(-1, *term_shape)))
-    return _cheapest_first(terms)
+    if math.prod(full := (*shape, len(cliques))) < _LARGE:
+        return Sum(full, terms)
+    return _sum_of(terms, np.array([term.shape for term in terms]))
 
 
-def _cheapest_first(terms: list[Term]) -> list[Term]:
-    """An order in which the partial sums stay small, and grow at their leading axes."""
-    rest = sorted(terms, key=lambda term: (math.prod(term.shape), term.shape))
-    if not rest or math.prod(np.max([term.shape for term in rest], axis=0)) < _LARGE:
-        return rest
-    ordered, shape = [], rest[0].shape
-    while rest:
-        sizes = [math.prod(map(max, shape, term.shape)) for term in rest]
-        ordered.append(rest.pop(sizes.index(min(sizes))))
-        shape = tuple(map(max, shape, ordered[-1].shape))
-    return ordered
+def _sum_of(terms: list[Term], shapes: np.ndarray) -> Sum:
+    """Nest the additions, so that small terms meet each other before they meet a large one."""
+    shape = tuple(shapes.max(axis=0).tolist())
+    if len(terms) <= 2 or math.prod(shape) < _LARGE or (shapes == shape).all():
+        return Sum(shape, sorted(terms, key=lambda term: math.prod(term.shape)))
+
+    def cost(has_axis: np.ndarray) -> int:
+        return shapes[has_axis].max(axis=0).prod() + shapes[~has_axis].max(axis=0).prod()
+
+    has_axis = min((column for column in (shapes == shape).T if not column.all()), key=cost)
+    sides = [(list(itertools.compress(terms, side)), shapes[side]) for side in (has_axis, ~has_axis)]
+    return Sum(shape, [_sum_of(*side) if len(side[0]) > 1 else side[0][0] for side in sides])

@@ -20,7 +20,7 @@ from jaxpot.models.model import evidence_array, observations
 from jaxpot.regions.graph import RegionGraph
 from jaxpot.regions.structure import Structure
 
-MAX_SAMPLED_STATES = 2**30
+MAX_SAMPLED_STATES = 2**28
 
 
 def exact(
@@ -139,5 +139,6 @@ def _solution(
     # Every value and every derivative reads `fault`, so none can be had without this check.
     fault = raise_fault(fault, fault) if throw else fault
     sound = fault == Fault.NONE
-    numbers = (differentiable_if(value, sound) for value in (log_partition, entropy, marginals))
+    guarded = functools.partial(differentiable_if, sound=sound)
+    numbers = guarded(log_partition), guarded(entropy), guarded(marginals)
     return flat.solution(jnp, structure, energies, beta, *numbers, fault), fault
