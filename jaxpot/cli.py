@@ -175,10 +175,11 @@ def _answer(model: Any, task: str, options: argparse.Namespace) -> tuple[Any, di
         method = "exact" if mode.exact else "approximate (a more probable state may exist)"
         return mode.state, report | labels, f"{method}; ln weight = {report['log_weight']:.10g}"
 
+    from jaxpot.inference.automatic import is_impossible
     from jaxpot.inference.solution import IMPOSSIBLE
 
     solution = jp.infer(model, **settings, max_steps=options.max_steps, throw=False)
-    if solution.log_partition == -float("inf"):
+    if is_impossible(solution):
         raise ValueError(IMPOSSIBLE)
     rows = zip(solution.marginals, model.states, strict=True)
     report = {

@@ -66,7 +66,12 @@ def infer(
         solution = _by_diffusion(model, reduced, clusters, tol, max_steps)
     if solution.converged or not throw:
         return solution
-    raise ValueError(IMPOSSIBLE) if solution.log_partition == -np.inf else ConvergenceError(UNCONVERGED)
+    raise ValueError(IMPOSSIBLE) if is_impossible(solution) else ConvergenceError(UNCONVERGED)
+
+
+def is_impossible(solution: Solution) -> bool:
+    """Whether Z = 0 was proved. A diffusion that has overflowed may give ln Z = -inf too."""
+    return bool(solution.log_partition == -np.inf and solution.steps == 0)
 
 
 def structure_of(model: Model) -> Structure:
@@ -147,7 +152,7 @@ def _by_diffusion(
             graph = RegionGraph(reduced.structure.scopes, reduced.structure.states, choice)
             found = solve(graph, reduced.energies, tol=tol, max_steps=steps, throw=False)
             attempts.append(jax.device_get(dataclasses.replace(found, flux=None, potential=None)))
-            if attempts[-1].log_partition == -np.inf:
+            if is_impossible(attempts[-1]):
                 return _impossible(model, reduced.whole)
             if attempts[-1].converged:
                 break

@@ -74,8 +74,9 @@ def decode(regions: Structure, max_beliefs: Sequence[np.ndarray], domains: Domai
 
 def improve(structure: Structure, log_weights: Float[np.ndarray, " entry"], state: State) -> State:
     """Hold some variables at random, maximise exactly over the others, and repeat."""
-    random, held_share = np.random.default_rng(0), 0.2
     blocks = min(_MAX_BLOCKS, 1 + _VARIABLES_IN_ALL_BLOCKS // structure.variables)
+    # With few blocks, none can be spent on finding out how many variables to hold.
+    random, held_share = np.random.default_rng(0), 0.2 if blocks == _MAX_BLOCKS else 0.5
     for _ in range(blocks):
         held = random.random(structure.variables) < held_share
         block = restrict(structure, flat.agreeing(structure, np.where(held, state, -1)))

@@ -69,6 +69,12 @@ def test_z_zero_that_arc_consistency_misses():
         jp.infer(jp.Model(*jp.potts(jp.lattice(3, periodic=True), -np.inf, states=2)))
 
 
+def test_z_zero_that_the_regions_prove():
+    model = jp.Model(*jp.potts(jp.lattice(3, periodic=True), -np.inf, states=2))
+    with pytest.raises(ValueError, match=IMPOSSIBLE):
+        jp.infer(model, jp.loops(3))
+
+
 def test_evidence_runs_down_a_deterministic_chain():
     copies = np.broadcast_to(np.where(np.eye(2), 0.5, np.inf), (9999, 2, 2))
     solution = jp.infer(jp.Model([jp.lattice(10_000)], 2, [copies], {0: 1}))

@@ -98,4 +98,6 @@ class LazyList(Sequence):
         return "[computed when first read]"
 
 
-jax.tree_util.register_pytree_node(LazyList, lambda lazy: (list(lazy), None), lambda _, items: LazyList(lambda: list(items)))
+jax.tree_util.register_pytree_node(
+    LazyList, lambda lazy: (list(lazy), None), lambda _, items: LazyList(lambda: list(items))
+)

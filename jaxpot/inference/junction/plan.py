@@ -169,5 +169,7 @@ def _sum_of(terms: list[Term], shapes: np.ndarray) -> Sum:
         return shapes[has_axis].max(axis=0).prod() + shapes[~has_axis].max(axis=0).prod()
 
     has_axis = min((column for column in (shapes == shape).T if not column.all()), key=cost)
-    sides = [(list(itertools.compress(terms, side)), shapes[side]) for side in (has_axis, ~has_axis)]
+    sides = [
+        (list(itertools.compress(terms, side)), shapes[side]) for side in (has_axis, ~has_axis)
+    ]
     return Sum(shape, [_sum_of(*side) if len(side[0]) > 1 else side[0][0] for side in sides])
