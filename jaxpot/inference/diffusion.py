@@ -4,18 +4,21 @@ import functools
 import operator
 from collections.abc import Sequence
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike
 
-from jaxpot.inference import iteration, sweep
+from jaxpot.inference import fluxes, iteration, sweep
 from jaxpot.inference.faults import Fault, input_fault, is_traced, raise_fault
+from jaxpot.inference.homology import connecting_flux, potential
 from jaxpot.inference.inputs import Energies, Evidence, check_setting, checked_inputs, invalid
 from jaxpot.inference.readout import thermodynamics
 from jaxpot.inference.scaling import scale
 from jaxpot.inference.solution import Solution
 from jaxpot.inference.start import WarmStart, first_flux, warm_start
+from jaxpot.regions.fields import Field, as_slots
 from jaxpot.regions.graph import RegionGraph
 from jaxpot.regions.operators import Operators, Slots
 from jaxpot.regions.terms import Terms
@@ -28,7 +31,8 @@ def diffuse(
     *,
     beta: ArrayLike = 1.0,
     evidence: Evidence = None,
-    init: Solution | None = None,
+    init: Solution | Field | None = None,
+    flux: fluxes.FluxChoice = "bethe-kikuchi",
     step_size: ArrayLike = 0.5,
     throw: bool = True,
 ) -> Solution:
@@ -36,8 +40,15 @@ def diffuse(
 
     The result is whatever the beliefs have become: `converged` says whether they pass the test of
     `solve`, and `history` is the residual before each step. Derivatives go back through the steps,
-    which keep one flux each. The arguments are those of `solve`; `throw` is only about invalid
-    input and $Z = 0$.
+    which keep one flux each. The other arguments are those of `solve`; `throw` is only about
+    invalid input and $Z = 0$.
+
+    Args:
+        init: an earlier solution; or a `Field` of degree 1, to start from $\beta h + \delta
+            \varphi$; or one of degree 0 that is homologous to $\beta h$, to start from itself.
+        flux: `"bethe-kikuchi"`, `"gbp"`, or a function from the graph and the potential $v$ to a
+            `Field` of degree 1. It sees $v$ up to a constant per region, with a huge finite number
+            on forbidden entries. The arrays of an Equinox module or other pytree are traced.
 
     >>> scopes, states, energies = jp.ising(jp.lattice((3, 3)), 0.4, 0.1)
     >>> run = jp.diffuse(jp.RegionGraph(scopes, states), energies, steps=100)
@@ -47,15 +58,24 @@ def diffuse(
     energies, beta, evidence = checked_inputs(graph.structure, energies, beta, evidence)
     check_setting("steps", steps, whole=True)
     check_setting("step_size", step_size, positive=True)
-    warm = warm_start(graph.operators, init)
+    fluxes.check_choice(flux)
+    if isinstance(init, Field):
+        if init.degree == 0:
+            init = connecting_flux(graph, potential(graph, energies, beta), init)
+        warm, shift = None, as_slots(graph, init)
+    else:
+        warm, shift = warm_start(graph.operators, init), None
+    # The named fluxes do without the graph's layout, so graphs of one shape share their code.
+    own, rule = (None, flux) if isinstance(flux, str) else eqx.partition((graph, flux), eqx.is_array)
     states = None if evidence is None else graph.structure.states
-    numbers = graph.operators, graph.terms, states, energies, beta, evidence, warm, step_size
+    settings = warm, shift, own, step_size
+    numbers = graph.operators, graph.terms, states, energies, beta, evidence, *settings
     traced = is_traced(numbers)
-    solution, fault = _diffuse(*numbers, steps=operator.index(steps), throw=throw and traced)
+    solution, fault = _diffuse(*numbers, rule, operator.index(steps), throw and traced)
     return raise_fault(solution, fault) if throw and not traced else solution
 
 
-@functools.partial(jax.jit, static_argnames=("steps", "throw"))
+@functools.partial(jax.jit, static_argnames=("rule", "steps", "throw"))
 def _diffuse(
     operators: Operators,
     terms: Terms,
@@ -64,7 +84,10 @@ def _diffuse(
     beta: Array,
     evidence: Array | None,
     warm: WarmStart | None,
+    shift: Slots | None,
+    own: tuple | None,
     step_size: Array,
+    rule: str | tuple,
     steps: int,
     throw: bool,
 ) -> tuple[Solution, Array]:
@@ -76,7 +99,11 @@ def _diffuse(
     fault = raise_fault(fault, fault) if throw else fault
 
     def advance(flux: Slots, state: sweep.Beliefs) -> Slots:
-        return sweep.advance(operators, flux, state.log_residual, step_size, scaled.largest)
+        def own_rule(*_: object) -> Slots:
+            return fluxes.evaluate(*eqx.combine(own, rule), scaled.potential, flux)
+
+        chosen = fluxes.RULES[rule] if isinstance(rule, str) else own_rule
+        return sweep.advance(operators, flux, state.log_residual, step_size, scaled.largest, chosen)
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def step(flux: Slots, _: None) -> tuple[Slots, Array]:
@@ -84,6 +111,8 @@ def _diffuse(
         return advance(flux, state), sweep.residual(operators, lax.stop_gradient(state))
 
     start = first_flux(operators, scaled, warm, jnp.zeros((), dtype))
+    if shift is not None:
+        start = tuple(part.astype(dtype) for part in shift)
     flux, history = lax.scan(step, start, length=steps)
     state = sweep.beliefs(operators, scaled.potential, flux)
     log_partition, beliefs = sweep.readout(state)
@@ -91,7 +120,9 @@ def _diffuse(
         sweep.residual(operators, lax.stop_gradient(state)),
         iteration.default_tolerance(dtype),
     )
-    ahead = sweep.beliefs(operators, scaled.potential, advance(flux, state))
+    # Judged by the default flux, since another may stand still where the beliefs should not.
+    onward = sweep.advance(operators, flux, state.log_residual, step_size, scaled.largest)
+    ahead = sweep.beliefs(operators, scaled.potential, onward)
     rising = iteration.still_rising(state.log_marginals, ahead.log_marginals, step_size, tol)
     solution = Solution(
         **thermodynamics(

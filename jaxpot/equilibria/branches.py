@@ -1,0 +1,285 @@
+"""Branches of equilibria: following one, reading it, and switching to another."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+
+import jax
+import numpy as np
+from jaxtyping import ArrayLike
+
+from jaxpot.equilibria.linearised import Stability, stability
+from jaxpot.equilibria.matrices import Vector, in_float64, refuse_traced
+from jaxpot.equilibria.singularities import Arc, Kind, Singularity
+from jaxpot.equilibria.system import Family, Root, System
+from jaxpot.equilibria.walk import walk
+from jaxpot.inference.inputs import Evidence, check_setting
+from jaxpot.inference.solution import ConvergenceError, Solution
+from jaxpot.inference.solver import solve
+from jaxpot.regions.fields import Field
+from jaxpot.regions.graph import RegionGraph
+
+LEAST_POINTS = 20
+
+
+class Equilibrium:
+    """One equilibrium of a branch or a spectrum, in float64.
+
+    Attributes:
+        parameter: β, or the argument of the function that gives the energies.
+        beta: the inverse temperature.
+        solution: its marginals and thermodynamic quantities. It also serves as `init=`.
+    """
+
+    def __init__(self, root: Root) -> None:
+        self._root, self.parameter = root, root.parameter
+        self.beta = float(root.member.beta)
+        with jax.enable_x64(True):
+            self.solution: Solution = root.solution
+
+    @property
+    def energy(self) -> float:
+        """The mean energy U."""
+        return float(self.solution.energy)
+
+    @property
+    def free_energy(self) -> float:
+        """The Bethe-Kikuchi free energy F."""
+        return float(self.solution.free_energy)
+
+    @property
+    def beliefs(self) -> Field:
+        """The belief of every region."""
+        return Field(np.exp(self._root.state.log_beliefs), self._root.system.graph.layout)  # pyright: ignore
+
+    @functools.cached_property
+    def stability(self) -> Stability:
+        """Under the default flux."""
+        return stability(self._root.system.graph, self.solution)
+
+    @property
+    def stable(self) -> bool:
+        """Whether the default diffusion returns to it."""
+        return self.stability.stable
+
+    @property
+    def morse_index(self) -> int:
+        """The number of directions in which βF curves downwards; 0 at a local minimum."""
+        return self._root.modes.index
+
+    def __repr__(self) -> str:
+        return (
+            f"Equilibrium(at {self.parameter:.6g}, U={self.energy:.6g}, F={self.free_energy:.6g},"
+            f" {'stable' if self.stable else 'unstable'})"
+        )
+
+
+class SingularPoint(Equilibrium):
+    """An equilibrium at which a direction of δC₁ is tangent to the consistent manifold.
+
+    It is only marginally stable, so rounding decides its `stable` and its `morse_index`.
+
+    Attributes:
+        kind: at a `"fold"` the branch turns back. At a `"pitchfork"` another leaves in two mirror
+            images, and at a `"transcritical"` point another crosses.
+        null_vectors: a basis of the changes of the beliefs on which the Hessian vanishes.
+    """
+
+    def __init__(self, singularity: Singularity) -> None:
+        super().__init__(singularity.root)
+        self._singularity = singularity
+        self.kind: Kind = singularity.kind
+        roots = self.beliefs.map(np.sqrt)  # pyright: ignore
+        self.null_vectors = [roots.map(u.__mul__) for u in singularity.null.T]
+
+    def __repr__(self) -> str:
+        return f"SingularPoint({self.kind} at {self.parameter:.9g}, U={self.energy:.6g})"
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    bounds: tuple[float, float]
+    step_size: float
+    max_steps: int
+    throw: bool
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Branch:
+    """A curve of equilibria. Its arrays have one entry for each of `points`.
+
+    Attributes:
+        points: the equilibria in order, the singular points among them.
+        complete: whether it reached a bound or closed on itself. Otherwise `throw=False` was given.
+    """
+
+    points: tuple[Equilibrium, ...]
+    complete: bool
+    _settings: Settings
+
+    parameter = property(lambda self: self._each("parameter"))
+    energy = property(lambda self: self._each("energy"))
+    free_energy = property(lambda self: self._each("free_energy"))
+    entropy = property(lambda self: np.array([point.solution.entropy for point in self.points]))
+    marginals = property(lambda self: np.array([point.solution.marginals for point in self.points]))
+    growth = property(lambda self: np.array([point.stability.growth for point in self.points]))
+    stable = property(lambda self: self._each("stable"))
+    morse_index = property(lambda self: self._each("morse_index"))
+
+    @property
+    def singular_points(self) -> list[SingularPoint]:
+        """The folds and branch points, in order."""
+        return [point for point in self.points if isinstance(point, SingularPoint)]
+
+    def at(self, parameter: float) -> list[Equilibrium]:
+        """The equilibria of this branch with this parameter, in order; folds give several."""
+        close = 1e-10 * np.ptp(self._settings.bounds)
+        signs = np.sign(self.parameter - parameter) * (abs(self.parameter - parameter) > close)
+        found = []
+        with jax.enable_x64(True):
+            for number, point in enumerate(self.points):
+                if number and signs[number - 1] * signs[number] < 0:
+                    arc = Arc(self.points[number - 1]._root, point._root)
+                    found.append(Equilibrium(arc(arc.zero(lambda r: r.parameter - parameter))))
+                elif signs[number] == 0 and not (number and point._root is self.points[0]._root):
+                    found.append(point)
+        return found
+
+    def switch(self, point: SingularPoint, direction: float | Sequence[float] = 1) -> "Branch":
+        """Follow the other branch through a branch point, within the same bounds.
+
+        `direction` is 1 or -1, for the two ways along the null vector. Where there are several
+        `null_vectors`, it may weigh them; Newton's method then finds a branch near that direction.
+        """
+        if not isinstance(point, SingularPoint) or point.kind == "fold":
+            raise ValueError("a branch can only be left at a pitchfork or a transcritical point")
+        root, _, null, tangent, turns = point._singularity
+        weights = np.atleast_1d(np.asarray(direction, float))
+        if weights.ndim > 1 or len(weights) > null.shape[1] or not 0 < abs(weights).sum() < np.inf:
+            raise ValueError(
+                f"direction must be 1, -1, or weights for the {null.shape[1]} null vectors,"
+                f" not {direction!r}"
+            )
+        linear = root.linearise()
+        change = np.exp(root.state.log_beliefs / 2) * (null[:, : len(weights)] @ weights)
+        seed = weights[0] * root.system.axis if turns else -linear.motions.T @ change
+        tangent = linear.kernel(tangent)
+        across = linear.kernel(seed)
+        across -= (across @ tangent) * tangent
+        with jax.enable_x64(True):
+            return _follow(point, across / np.linalg.norm(across), self._settings)
+
+    def _each(self, name: str) -> np.ndarray:
+        return np.array([getattr(point, name) for point in self.points])
+
+    def __repr__(self) -> str:
+        return (
+            f"Branch({len(self.points)} points from {self.points[0].parameter:.6g} to"
+            f" {self.points[-1].parameter:.6g}, singular points: {self.singular_points})"
+        )
+
+
+def continuation(
+    graph: RegionGraph,
+    energies: Family,
+    start: float,
+    stop: float,
+    *,
+    beta: ArrayLike | None = None,
+    evidence: Evidence = None,
+    init: Solution | Equilibrium | None = None,
+    bounds: tuple[float, float] | None = None,
+    step_size: float = 0.1,
+    max_steps: int = 2000,
+    throw: bool = True,
+) -> Branch:
+    """Follow a branch of equilibria, stable or not, and locate its singular points.
+
+    It sets off from `start` towards `stop`, goes around folds and straight through branch points,
+    and ends where it leaves the bounds or closes on itself. It computes in float64, on the host.
+
+    Args:
+        graph: the regions.
+        energies: tables as in `solve`, and then the parameter is β; or a JAX function from the
+            parameter to such tables.
+        start: the first value of the parameter.
+        stop: the value to head for.
+        beta: the fixed β that goes with a function; 1 by default.
+        evidence: as in `solve`.
+        init: an equilibrium at or near `start`. By default it is the one that `solve` finds.
+        bounds: the least and greatest parameter; by default `start` and `stop`.
+        step_size: the most that an entry of βh or of the flux may change in a step, while they are
+            of order 1. Two singular points within one step can cancel and be missed.
+        max_steps: the most steps to take.
+        throw: whether to raise if the branch cannot be followed to its end, or return that part.
+
+    >>> scopes, states, energies = jp.ising(jp.lattice((3, 3), periodic=True), 1.0)
+    >>> branch = jp.equilibria.continuation(jp.RegionGraph(scopes, states), energies, 0.0, 0.5)
+    >>> branch.singular_points
+    [SingularPoint(pitchfork at 0.34657359, U=-6)]
+    >>> branch.switch(branch.singular_points[0]).points[-1]
+    Equilibrium(at 0.5, U=-16.0..., F=-18.4..., stable)
+    """
+    refuse_traced((start, stop, bounds))
+    if beta is not None and not callable(energies):
+        raise ValueError("with fixed energies the parameter is beta, so give it as start and stop")
+    start, stop = float(start), float(stop)
+    low, high = map(float, sorted((start, stop)) if bounds is None else bounds)
+    if not (-np.inf < low <= start <= high < np.inf and low <= stop <= high and start != stop):
+        raise ValueError("start and stop must be finite, differ, and lie within the bounds")
+    check_setting("step_size", step_size, positive=True)
+    check_setting("max_steps", max_steps, whole=True)
+    with jax.enable_x64(True):
+        system = System(graph, energies, 1.0 if beta is None else beta, evidence, start)
+        root = first_root(system, start, init)
+        return branch_from(root, stop, Settings((low, high), step_size, max_steps, throw))
+
+
+def first_root(system: System, parameter: float, init: Solution | Equilibrium | None) -> Root:
+    """The equilibrium next to `init`, or by default the one that `solve` finds."""
+    member = system.member(parameter)
+    if init is None and (member.scaled.largest > 0 or not _uniform_is_root(system, parameter)):
+        init = solve(system.graph, member.energies, member.beta, system.evidence)
+    if init is not None:
+        system = system.based_on(in_float64(system.graph, init)[1])  # pyright: ignore
+    root = system.newton(system.point(parameter), system.axis, 60, reach=0.5)
+    if root is None:
+        raise ConvergenceError(
+            f"Newton's method found no equilibrium near the start at {parameter:.10g}. Either init"
+            " belongs to another model, or some beliefs tend to 0 without being forbidden"
+        )
+    return root
+
+
+def _uniform_is_root(system: System, parameter: float) -> bool:
+    return system.newton(system.point(parameter), system.axis, 1) is not None
+
+
+def branch_from(root: Root, stop: float, settings: Settings) -> Branch:
+    """The branch that leaves a root in the direction of `stop`."""
+    first = root.facing(np.sign(stop - root.parameter) * root.system.axis)
+    return _follow(Equilibrium(first), first.tangent, settings)
+
+
+def _follow(first: Equilibrium, tangent: Vector, settings: Settings) -> Branch:
+    singular = isinstance(first, SingularPoint)
+    steps = walk(first._root, tangent, settings.bounds, settings.step_size, LEAST_POINTS, singular)
+    points = [first]
+    try:
+        for passed, root in _at_most(steps, settings.max_steps):
+            points += [*map(SingularPoint, passed), Equilibrium(root)]
+    except ConvergenceError:
+        if settings.throw:
+            raise
+        return Branch(tuple(points), False, settings)
+    return Branch(tuple(points), True, settings)
+
+
+def _at_most(steps: Iterator, count: int) -> Iterator:
+    yield from itertools.islice(steps, count)
+    if next(steps, None) is not None:
+        raise ConvergenceError(
+            "the branch did not reach a bound within max_steps; raise it or step_size."
+            " throw=False returns the part that was followed"
+        )

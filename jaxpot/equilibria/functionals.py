@@ -1,0 +1,84 @@
+"""The Bethe-Kikuchi functionals, and the retraction of Theorem 3."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Bool, Float
+
+from jaxpot.equilibria.beliefs import consistent, gibbs, log_gibbs
+from jaxpot.inference import sweep
+from jaxpot.inference.faults import raise_if
+from jaxpot.regions.calculus import c, pairing, zeta_adjoint
+from jaxpot.regions.fields import Field, as_tables, of_tables
+from jaxpot.regions.graph import RegionGraph
+
+
+@jax.jit
+def entropy(graph: RegionGraph, beliefs: Field) -> Float[Array, ""]:
+    r"""$\check S(p) = -\sum_a c_a \sum p_a \ln p_a$, the functional of Problem 2."""
+    return sweep.entropy(graph.operators, as_tables(graph, beliefs))
+
+
+@jax.jit
+def mean_energy(graph: RegionGraph, beliefs: Field, energies: Field) -> Float[Array, ""]:
+    r"""$\check U(p, H) = \langle cp, H \rangle$, which is $\langle p, \mu H \rangle$ if $dp = 0$."""
+    return pairing(c(graph, beliefs), energies)
+
+
+@jax.jit
+def variational_free_energy(
+    graph: RegionGraph, beliefs: Field, energies: Field, beta: ArrayLike = 1.0
+) -> Float[Array, ""]:
+    r"""$\check{\mathcal F}(p, H) = \check U - \check S / \beta$, the functional of Problem 1.
+
+    `energies` are the local energies $H = \zeta h$.
+    """
+    return mean_energy(graph, beliefs, energies) - entropy(graph, beliefs) / beta
+
+
+@jax.jit
+def free_energy(graph: RegionGraph, energies: Field, beta: ArrayLike = 1.0) -> Float[Array, ""]:
+    r"""$\check F(V) = -\beta^{-1} \sum_a c_a \ln \sum e^{-\beta V_a}$, the functional of Problem 3.
+
+    Its gradient in the local energies $V$ is $c \rho^\beta(V)$.
+    """
+    pairs = zip(graph.operators.blocks, log_gibbs(graph, energies, beta)[1], strict=True)
+    return -sweep.total(block.counting.astype(log.dtype) * log for block, log in pairs) / beta
+
+
+@jax.jit
+def weakly_consistent(
+    graph: RegionGraph, energies: Field, beta: ArrayLike = 1.0, tol: ArrayLike | None = None
+) -> Bool[Array, ""]:
+    r"""Whether $\zeta^* c \rho^\beta(V)$ is `consistent`: the test of Problem 3.
+
+    Then $V$ is an equilibrium of its own class, but for its tables on the regions with $c_b = 0$.
+    """
+    return consistent(graph, zeta_adjoint(graph, c(graph, gibbs(graph, energies, beta))), tol)
+
+
+def retract(graph: RegionGraph, energies: Field, beta: ArrayLike = 1.0) -> Field:
+    r"""The consistent local energies that weakly consistent ones stand for.
+
+    $R(V)_b = -\beta^{-1} \ln q_b + F_b(V_b)$ with $q = \zeta^* c \rho^\beta(V)$. It changes only
+    the regions with $c_b = 0$, and keeps the class and the free energy. On potentials it is
+    `mu(graph, retract(graph, zeta(graph, v), beta))`.
+    """
+    error = ValueError(
+        "these local energies are not weakly consistent at this beta, so they have no retraction"
+    )
+    checked = raise_if(energies, ~weakly_consistent(graph, energies, beta), error)
+    return _retract(graph, checked, beta)
+
+
+@jax.jit
+def _retract(graph: RegionGraph, energies: Field, beta: Array) -> Field:
+    q = zeta_adjoint(graph, c(graph, gibbs(graph, energies, beta)))
+    totals = log_gibbs(graph, energies, beta)[1]
+    blocks, tables = graph.operators.blocks, []
+    parts = zip(blocks, as_tables(graph, energies), as_tables(graph, q), totals, strict=True)
+    for block, old, belief, total in parts:
+        new = -(jnp.log(jnp.where(belief > 0, belief, 1)) + block.on_tables(total)) / beta
+        # Elsewhere R(V) = V, and V has the digits of the rare states, which q has lost.
+        unseen = block.on_tables(block.counting) == 0
+        tables.append(jnp.where(unseen, jnp.where(belief > 0, new, jnp.inf), old))
+    return of_tables(graph, tables)

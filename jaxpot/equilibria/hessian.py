@@ -1,0 +1,93 @@
+"""The Hessian of the variational free energy on the consistent beliefs."""
+
+from typing import NamedTuple
+
+import jax
+import numpy as np
+import scipy.sparse
+import scipy.sparse.linalg
+from jaxtyping import Float
+
+from jaxpot.equilibria.matrices import (
+    Matrices,
+    State,
+    diagonal,
+    factorise,
+    in_float64,
+    matrices_of,
+    state_of,
+)
+from jaxpot.inference.solution import Solution
+from jaxpot.regions.graph import RegionGraph
+
+# Inconsistent motions cost the inverse of this, which balances its own error against rounding.
+SLACK = 1e-8
+DENSE_ENTRIES = 128
+MODES = 6
+
+
+class Modes(NamedTuple):
+    r"""Some eigenvalues of the Hessian next to 0, in order, and how many in all are negative.
+
+    The metric is Fisher's, $\sum_a \sum \dot p_a^2 / p_a$: a vector is $u = \dot p / \sqrt p$.
+    """
+
+    index: int
+    values: Float[np.ndarray, " mode"]
+    vectors: Float[np.ndarray, "entry mode"]
+
+    def ranked(self, rank: int) -> float:
+        """The eigenvalue with this rank in the whole spectrum, or the nearest one of its sign."""
+        position = rank - self.index + int((self.values < 0).sum())
+        if 0 <= position < len(self.values):
+            return self.values[position]
+        return np.sign(position) * np.abs(self.values).max()
+
+
+def modes(matrices: Matrices, state: State, count: int = MODES) -> Modes:
+    """In the variable u the Hessian is c, and the constraints have entries of at most 1.
+
+    A penalty imposes them, so that redundant constraints and forbidden entries need no basis.
+    """
+    alive = np.flatnonzero(state.alive)
+    masses = matrices.sums[np.flatnonzero(matrices.is_leaf)] @ diagonal(
+        np.exp(state.log_beliefs / 2)
+    )
+    agreement = matrices.inflow.T - matrices.conditionals(state, power=0.5)
+    constraints = scipy.sparse.vstack([masses, agreement], format="csc")[:, alive]
+    counting = matrices.counting[alive].astype(float)
+    penalised = diagonal(counting) + constraints.T @ constraints / SLACK
+    if len(alive) <= max(DENSE_ENTRIES, 3 * count):
+        values, vectors = np.linalg.eigh(penalised.toarray())
+        nearest = np.argsort(np.abs(values))[:count]
+        index, values, vectors = (values < 0).sum(), values[nearest], vectors[:, nearest]
+    else:
+        factors = factorise(penalised)
+        inverse = scipy.sparse.linalg.LinearOperator(penalised.shape, factors.solve, dtype=float)
+        start = np.random.default_rng(0).standard_normal(len(alive))
+        values, vectors = scipy.sparse.linalg.eigsh(
+            penalised, count, sigma=0, OPinv=inverse, v0=start, tol=1e-3
+        )
+        index = (factors.U.diagonal() < 0).sum()
+    # The Lagrangian takes the penalty's first-order error, and the rounding, out of each value.
+    exact = counting @ vectors**2 + 2 * ((constraints @ vectors) ** 2).sum(axis=0) / SLACK
+    order = np.argsort(exact)
+    whole = np.zeros((len(state.alive), len(order)))
+    whole[alive] = vectors[:, order]
+    return Modes(int(index - (values < 0).sum() + (exact < 0).sum()), exact[order], whole)
+
+
+def morse_index(graph: RegionGraph, solution: Solution) -> int:
+    r"""The number of consistent directions in which $\beta\check{\mathcal F}$ curves downwards.
+
+    It is 0 at a local minimum, and unlike `stability` it does not depend on a flux. It comes from
+    a sparse factorisation of the Hessian.
+
+    >>> scopes, states, energies = jp.ising(jp.lattice((3, 3), periodic=True), 0.5)
+    >>> graph = jp.RegionGraph(scopes, states)
+    >>> jp.equilibria.morse_index(graph, jp.solve(graph, energies, perturb=0))
+    1
+    """
+    with jax.enable_x64(True):
+        state = state_of(graph, *in_float64(graph, solution))
+    return modes(matrices_of(graph.layout), state).index

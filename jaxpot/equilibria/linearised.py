@@ -1,0 +1,182 @@
+"""The diffusion linearised at an equilibrium, on the image of δ: its stability and determinant."""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Complex
+
+from jaxpot.equilibria.arnoldi import rightmost
+from jaxpot.equilibria.matrices import converged_start
+from jaxpot.inference import fluxes
+from jaxpot.inference.fluxes import FluxChoice
+from jaxpot.inference.scaling import forbidden, is_forbidden
+from jaxpot.inference.solution import Solution
+from jaxpot.regions.calculus import centred, d, delta
+from jaxpot.regions.fields import Field, as_slots, of_slots, of_tables, split
+from jaxpot.regions.graph import RegionGraph
+from jaxpot.regions.operators import Slots, Tables, join
+
+# Up to this many entries of a flux, `stability` takes all the eigenvalues.
+DENSE_ENTRIES = 128
+MAX_DENSE_ENTRIES = 4096
+
+
+class Stability(NamedTuple):
+    r"""The eigenvalue $\lambda$ of the linearised diffusion that has the largest real part.
+
+    A small homologous disturbance grows like $e^{\lambda t}$, where $t$ sums the step sizes.
+    """
+
+    eigenvalue: complex
+
+    @property
+    def growth(self) -> float:
+        """Its real part; -inf if the graph has no flux that could disturb it."""
+        return self.eigenvalue.real
+
+    @property
+    def stable(self) -> bool:
+        """Whether every small disturbance dies away, under a step that is small enough."""
+        return self.growth < 0
+
+
+def stability(
+    graph: RegionGraph,
+    solution: Solution,
+    flux: FluxChoice = "bethe-kikuchi",
+    tol: float | None = None,
+) -> Stability:
+    r"""The stability of an equilibrium under $\dot v = \delta\Phi(v)$, modulo constants.
+
+    On a large graph this is Arnoldi's method on linearised sweeps, and builds no matrix.
+
+    Args:
+        graph: the regions.
+        solution: a converged solution, or an `Equilibrium`.
+        flux: as in `diffuse`.
+        tol: the residual of the eigenvector, relative to the eigenvalue or to 0.1 if that is
+            larger. By default 1e-3 in float32 and 1e-8 in float64.
+
+    >>> scopes, states, energies = jp.ising(jp.lattice((3, 3), periodic=True), 0.5)
+    >>> graph = jp.RegionGraph(scopes, states)
+    >>> saddle = jp.equilibria.stability(graph, jp.solve(graph, energies, perturb=0))
+    >>> print(saddle.stable, f"{saddle.growth:.4f} {3 * np.tanh(0.5) - 1:.4f}")
+    False 0.3864 0.3864
+    """
+    if tol is not None and not tol > 0:
+        raise ValueError(f"tol must be above 0, not {tol!r}")
+    sweeps = _Sweeps(graph, solution, flux)
+    if sweeps.size <= DENSE_ENTRIES:
+        return Stability(complex(np.sort_complex([-np.inf, *_all(sweeps)])[-1]))
+    noise = np.random.default_rng(0).standard_normal(sweeps.size, sweeps.dtype)
+    return Stability(rightmost(sweeps, noise, tol or sweeps.tol))
+
+
+def eigenvalues(
+    graph: RegionGraph, solution: Solution, flux: FluxChoice = "bethe-kikuchi"
+) -> Complex[np.ndarray, " mode"]:
+    r"""Every eigenvalue of the linearised diffusion on a small graph, by falling real part.
+
+    `diffuse` converges nearby if $|1 + s \lambda| < 1$ for all of them, where $s$ is its step.
+    """
+    return np.sort_complex(_all(_Sweeps(graph, solution, flux)))[::-1]
+
+
+def determinant(
+    graph: RegionGraph, solution: Solution, flux: FluxChoice = "bethe-kikuchi"
+) -> float:
+    r"""$\prod (-\lambda)$ over the `eigenvalues`, which is 0 exactly at a singular point.
+
+    With the default flux it is 1 at infinite temperature, and on a tree.
+    """
+    return float(np.prod(-eigenvalues(graph, solution, flux)).real)
+
+
+class _Sweeps:
+    """φ ↦ P (1 + s J)ⁿ φ, where J is the derivative of Φ in φ.
+
+    The fluxes that change no belief have the eigenvalue 0 in J, which would hide the stable ones.
+    P is a projection with just those as its kernel.
+    """
+
+    def __init__(self, graph: RegionGraph, solution: Solution, flux: FluxChoice) -> None:
+        fluxes.check_choice(flux)
+        at, potential = converged_start(graph, solution)
+        self.dtype = np.dtype(potential[0].dtype)
+        self.tol = 1e-8 if self.dtype == np.float64 else 1e-3
+        self.size = sum(part.size for part in at)
+        masked = any(np.asarray(table).max() > forbidden(self.dtype) / 2 for table in potential)
+        arrays, rule = eqx.partition(flux, eqx.is_array)
+        with jax.enable_x64(self.dtype == np.float64):
+            derivative, alive = _linearise(rule, graph, arrays, potential, at)
+        self.run = functools.partial(_sweep, graph, derivative, alive if masked else None)
+
+    def __call__(self, vector: np.ndarray, step: float, count: int) -> np.ndarray:
+        with jax.enable_x64(self.dtype == np.float64):
+            return np.asarray(self.run(vector.astype(self.dtype, copy=False), step, count))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _linearise(
+    rule: FluxChoice, graph: RegionGraph, arrays: object, potential: Tables, at: Slots
+) -> tuple[Callable[[Slots], Slots], Field]:
+    flux = functools.partial(fluxes.evaluate, graph, eqx.combine(arrays, rule), potential)
+    alive = of_tables(graph, potential).map(lambda h: (~is_forbidden(h)).astype(h.dtype))
+    return jax.linearize(flux, at)[1], alive
+
+
+@jax.jit
+def _sweep(
+    graph: RegionGraph,
+    derivative: Callable[[Slots], Slots],
+    alive: Field | None,
+    vector: Array,
+    step: Array,
+    count: Array,
+) -> Array:
+    def advance(_: Array, change: Slots) -> Slots:
+        return tuple(old + step * new for old, new in zip(change, derivative(change), strict=True))
+
+    operators = graph.operators
+    change = split(vector, [block.source.shape for block in operators.outer])
+    change = lax.fori_loop(0, count, advance, change)
+    if alive is None:
+        return join(fluxes.primitive(operators, operators.zero_tables(vector.dtype), change))
+    return join(as_slots(graph, _least_flux(graph, alive, of_slots(graph, change))))
+
+
+def _least_flux(graph: RegionGraph, alive: Field, flux: Field) -> Field:
+    """The shortest flux that moves the allowed entries as this one does, up to constants."""
+
+    def normal(flux: Field) -> Field:
+        return d(graph, centred(graph, delta(graph, flux), alive))
+
+    eps = float(jnp.finfo(flux.values.dtype).eps)
+    floor = 30 * eps * jnp.linalg.norm(flux.values)
+    return jax.scipy.sparse.linalg.cg(normal, normal(flux), tol=30 * eps, atol=floor)[0]
+
+
+def _all(sweeps: _Sweeps) -> np.ndarray:
+    if sweeps.size > MAX_DENSE_ENTRIES:
+        raise ValueError(
+            f"a flux on this graph has {sweeps.size} entries, and the limit for a dense matrix is"
+            f" {MAX_DENSE_ENTRIES}; `stability` needs no matrix"
+        )
+    if sweeps.size == 0:
+        return np.zeros(0, complex)
+    projection, stepped = (
+        np.array([sweeps(column, 1.0, count) for column in np.eye(sweeps.size)], float).T
+        for count in (0, 1)
+    )
+    if not np.isfinite(stepped).all():
+        raise ValueError("the flux has no finite derivative at this equilibrium")
+    # The singular values of a projection are 0, or at least 1.
+    vectors, sizes, _ = np.linalg.svd(projection)
+    basis = vectors[:, sizes > 0.5]
+    return np.linalg.eigvals(basis.T @ stepped @ basis) - 1

@@ -1,0 +1,227 @@
+"""Solvers for the three variational principles."""
+
+import dataclasses
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, ArrayLike, Float
+
+from jaxpot.equilibria.branches import Equilibrium, first_root
+from jaxpot.equilibria.matrices import refuse_traced
+from jaxpot.equilibria.singularities import Arc
+from jaxpot.equilibria.system import Root, System
+from jaxpot.equilibria.walk import walk
+from jaxpot.inference import linear_diffusion, response, sweep
+from jaxpot.inference.faults import raise_if
+from jaxpot.inference.homology import potential
+from jaxpot.inference.inputs import Energies, Evidence, checked_inputs
+from jaxpot.inference.iteration import default_tolerance
+from jaxpot.inference.scaling import is_forbidden, scale
+from jaxpot.inference.solution import ConvergenceError, Solution
+from jaxpot.inference.solver import solve
+from jaxpot.regions.calculus import mu, pairing, table_sums, zeta
+from jaxpot.regions.fields import Field, of_tables
+from jaxpot.regions.graph import RegionGraph
+from jaxpot.regions.operators import Slots
+
+MAX_STEPS = 2000
+
+
+def solve_variational(
+    graph: RegionGraph,
+    energies: Sequence[ArrayLike],
+    beta: ArrayLike = 1.0,
+    *,
+    init: Solution | None = None,
+    tol: ArrayLike | None = None,
+    max_steps: ArrayLike = MAX_STEPS,
+) -> Field:
+    r"""Problem 1: consistent beliefs $p$ at which `variational_free_energy` is critical.
+
+    By Theorem 1 they are those of `solve`, which has the same arguments and derivatives.
+
+    >>> scopes, states, energies = jp.ising(jp.lattice((3, 3)), 0.4, 0.1)
+    >>> p = jp.equilibria.solve_variational(jp.RegionGraph(scopes, states), energies)
+    >>> print(p[4].round(3))
+    [0.729 0.271]
+    """
+    energies, beta, _ = checked_inputs(graph.structure, energies, beta, None)
+    found = solve(graph, energies, beta, init=init, tol=tol, max_steps=max_steps)
+    return _beliefs(graph, energies, beta, _settled(graph, found, tol, max_steps))
+
+
+def solve_free_energy(
+    graph: RegionGraph,
+    energies: Sequence[ArrayLike],
+    beta: ArrayLike = 1.0,
+    *,
+    init: Solution | None = None,
+    tol: ArrayLike | None = None,
+    max_steps: ArrayLike = MAX_STEPS,
+) -> Field:
+    r"""Problem 3: local energies $V \in \zeta[h]$ at which `free_energy` is critical.
+
+    The arguments and derivatives are those of `solve`. Any tables on the regions with $c_b = 0$
+    can be added to a solution; this one is consistent, so `retract` leaves it as it is. Its
+    constants give each term of $\mu V$ the same mean as that of $h$. Forbidden entries are `inf`.
+    """
+    energies, beta, _ = checked_inputs(graph.structure, energies, beta, None)
+    beta = raise_if(beta, beta == 0, ValueError("Problem 3 needs a beta other than 0"))
+    found = solve(graph, energies, beta, init=init, tol=tol, max_steps=max_steps)
+    return _local_energies(graph, energies, beta, _settled(graph, found, tol, max_steps))
+
+
+class EntropySolution(NamedTuple):
+    """A solution of Problem 2: the multiplier β, which is dS/dU, and the beliefs."""
+
+    beta: Float[Array, ""]
+    beliefs: Field
+
+
+def solve_entropy(
+    graph: RegionGraph,
+    energies: Sequence[ArrayLike],
+    mean_energy: ArrayLike,
+    *,
+    init: Equilibrium | tuple[ArrayLike, Solution] | None = None,
+) -> EntropySolution:
+    r"""Problem 2: consistent beliefs with $\langle p, h \rangle = U$ and a critical `entropy`.
+
+    It follows a branch to its first point with that energy, first in the direction that brings the
+    energy closer and then in the other, and raises a `ValueError` if there is none. β may be
+    negative. The result is differentiable in `mean_energy` and `energies`, but the search runs on
+    the host, so it cannot be under `jit` or `vmap`.
+
+    Args:
+        graph: the regions.
+        energies: tables as in `solve`.
+        mean_energy: U.
+        init: an `Equilibrium` on the branch, or a pair (β, solution). By default, β = 0.
+
+    >>> scopes, states, energies = jp.ising([[0, 1]], 1.0)
+    >>> beta, p = jp.equilibria.solve_entropy(jp.RegionGraph(scopes, states), energies, -0.5)
+    >>> print(f"{beta:.5f} {np.arctanh(0.5):.5f}")
+    0.54931 0.54931
+    """
+    if np.ndim(mean_energy) != 0:
+        raise ValueError(f"mean_energy must be one number, not of shape {np.shape(mean_energy)}")
+    energies, target, _ = checked_inputs(graph.structure, energies, mean_energy, None)
+    known, wanted = lax.stop_gradient((energies, target))
+    refuse_traced((known, wanted))
+    if not np.isfinite(wanted):
+        raise ValueError(f"mean_energy must be finite, not {wanted}")
+    if isinstance(init, Equilibrium):
+        init = init.beta, init.solution
+    if not (init is None or (isinstance(init, tuple) and len(init) == 2)):
+        raise ValueError("init must be an Equilibrium, or a pair (beta, solution)")
+    beta, solution = (0.0, None) if init is None else (float(np.asarray(init[0])), init[1])
+    with jax.enable_x64(True):
+        start = first_root(System(graph, known, beta, None, beta), beta, solution)
+        root = _with_energy(start, float(wanted))
+        found = root.solution
+    beta, found = jax.tree.map(
+        lambda x: jnp.asarray(x, target.dtype if x.dtype == float else x.dtype),
+        (np.float64(root.parameter), dataclasses.replace(found, potential=None)),
+    )
+    return _at_energy(graph, energies, target, beta, _settled(graph, found, None, MAX_STEPS))
+
+
+def _with_energy(start: Root, wanted: float) -> Root:
+    """The first point on either side of `start` that has this mean energy."""
+    system = start.system
+    spread = np.abs(start.member.drive).max()
+    rounding = 1e-13 * np.abs(start.member.drive).sum()
+
+    def excess(root: Root) -> float:
+        return float(root.solution.energy) - wanted
+
+    def slope(root: Root) -> float:
+        return system.matrices.belief_change(root.state, root.motion) @ root.member.drive
+
+    if abs(excess(start)) <= rounding:
+        return start
+    seen, stopped = [start], ""
+    toward = -1.0 if excess(start) * slope(start.facing(system.axis)) > 0 else 1.0
+    for sign in (toward, -toward) if spread else ():
+        before = start.facing(sign * system.axis)
+        limit = abs(start.parameter) + 1e6 / spread
+        steps = walk(before, before.tangent, (-limit, limit), step_size=0.2)
+        try:
+            for _, after in itertools.islice(steps, MAX_STEPS):
+                arc, marks = Arc(before, after), [before, after]
+                if slope(before) * slope(after) < 0 and abs(excess(after) - excess(before)) > 1e3 * rounding:
+                    marks.insert(1, arc(arc.zero(slope, tol=1e-6)))
+                for first, last in itertools.pairwise(marks):
+                    if excess(first) * excess(last) < 0 or (excess(last) == 0 and slope(last)):
+                        arc = Arc(first, last)
+                        return arc(arc.zero(excess))
+                seen += marks[1:]
+                if abs(slope(after) * after.z[-1]) < 10 * rounding and abs(after.parameter) * spread > 10:
+                    break
+                before = after
+            else:
+                if next(steps, None) is not None:
+                    stopped = f"; it was followed for {MAX_STEPS} steps"
+        except ConvergenceError as error:
+            stopped = f"; {error}"
+    energy = [float(root.solution.energy) for root in seen]
+    raise ValueError(
+        f"the mean energy {wanted:.10g} is not on the branch through beta = {start.parameter:.6g},"
+        f" whose energies run from {min(energy):.10g} to {max(energy):.10g}{stopped}."
+        " Another branch may have it: pass an equilibrium from `spectrum` or `switch` as init"
+    )
+
+
+def _settled(
+    graph: RegionGraph, found: Solution, tol: ArrayLike | None, max_steps: ArrayLike
+) -> linear_diffusion.Equilibrium:
+    dtype = found.residual.dtype
+    tol = jnp.asarray(default_tolerance(dtype) if tol is None else tol, dtype)
+    flux: Slots = found.flux  # pyright: ignore
+    step_size = jnp.asarray(0.25, dtype)
+    return linear_diffusion.Equilibrium(
+        graph.operators, flux, found.converged, found.residual, tol, step_size, jnp.int32(max_steps)
+    )
+
+
+@jax.jit
+def _beliefs(graph: RegionGraph, energies: Energies, beta: Array, at: linear_diffusion.Equilibrium) -> Field:
+    scaled = scale(graph.operators, graph.terms, energies, beta, None)
+    return of_tables(graph, response.implicit(scaled.potential, at, True)[1])
+
+
+@jax.jit
+def _local_energies(
+    graph: RegionGraph, energies: Energies, beta: Array, at: linear_diffusion.Equilibrium
+) -> Field:
+    p = _beliefs(graph, energies, beta, at)
+    scaled = lax.stop_gradient(scale(graph.operators, graph.terms, energies, beta, None))
+    logs = of_tables(graph, sweep.beliefs(graph.operators, scaled.potential, at.flux).log_tables)
+    dead = is_forbidden(-logs.values)
+    # The value is the sweep's, which does not underflow, and the derivative is that of ln p.
+    log_p = p.map(lambda p: jnp.log(jnp.where(p > jnp.finfo(p.dtype).tiny ** 0.4, p, 1)))
+    logs += log_p - lax.stop_gradient(log_p)
+    local = logs.map(lambda log: -jnp.where(dead, 0, log) / beta)
+    h = potential(graph, energies).map(lambda h: jnp.where(dead, 0, h))
+    local += zeta(graph, table_sums(graph, p * (h - mu(graph, local))))
+    return local.map(lambda energy: jnp.where(dead, jnp.inf, energy))
+
+
+@jax.jit
+def _at_energy(
+    graph: RegionGraph, energies: Energies, target: Array, beta: Array, at: linear_diffusion.Equilibrium
+) -> EntropySolution:
+    h = potential(graph, energies).map(lambda h: jnp.where(jnp.isinf(h), 0, h))
+
+    def excess(beta: Array) -> Array:
+        return pairing(_beliefs(graph, energies, beta, at), h) - target
+
+    beta = lax.custom_root(
+        excess, beta, lambda _, known: known, lambda linear, y: y / linear(jnp.ones_like(y))
+    )
+    return EntropySolution(beta, _beliefs(graph, energies, beta, at))

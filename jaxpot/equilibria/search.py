@@ -1,0 +1,155 @@
+"""The energy spectrum: a search for all the equilibria at one β."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+
+import jax
+import numpy as np
+from jaxtyping import Array, ArrayLike
+
+from jaxpot.equilibria.branches import Branch, Equilibrium, Settings, branch_from
+from jaxpot.equilibria.matrices import refuse_traced
+from jaxpot.equilibria.system import Root, System
+from jaxpot.inference import sweep
+from jaxpot.inference.inputs import Evidence, check_setting
+from jaxpot.inference.scaling import Scaled
+from jaxpot.inference.solution import ConvergenceError
+from jaxpot.regions.fields import Field, as_slots, of_slots, of_tables
+from jaxpot.regions.graph import RegionGraph
+from jaxpot.regions.nerve import nerve_of
+from jaxpot.regions.sets import ragged
+
+SWEEPS = 400
+# Beliefs that agree to this are one equilibrium. Newton's method gets no closer at a singular one.
+SAME = 1e-3
+# Branches are followed for β between 0 and this multiple of its value.
+OVERSHOOT = 1.5
+
+
+def spectrum(
+    graph: RegionGraph,
+    energies: Sequence[ArrayLike],
+    beta: float = 1.0,
+    *,
+    evidence: Evidence = None,
+    starts: int = 32,
+    branches: int = 16,
+    seed: int = 0,
+) -> list[Equilibrium]:
+    r"""The distinct equilibria that a search finds at this β, by increasing free energy.
+
+    **The search may miss some**: nothing proves that the list is complete. A batch of diffusions
+    from random homologous starts $\beta h + \delta\varphi$ finds stable equilibria. Continuation
+    from β = 0, from those and from the branch points on the way finds unstable ones too.
+
+    Args:
+        graph: the regions.
+        energies: tables as in `solve`.
+        beta: the inverse temperature.
+        evidence: as in `solve`.
+        starts: the number of diffusions.
+        branches: the most branches to follow, which is most of the cost on a large graph.
+        seed: for the random starts.
+
+    >>> scopes, states, energies = jp.ising(jp.lattice((3, 3), periodic=True), 0.5)
+    >>> found = jp.equilibria.spectrum(jp.RegionGraph(scopes, states), energies)
+    >>> [(round(each.energy, 3), each.stable) for each in found]
+    [(-8.007, True), (-8.007, True), (-4.159, False)]
+    """
+    refuse_traced(beta)
+    check_setting("starts", starts, whole=True, positive=True)
+    check_setting("branches", branches, whole=True)
+    if callable(energies):
+        raise ValueError("energies must be a list of arrays, not a function")
+    with jax.enable_x64(True):
+        system = System(graph, energies, beta, evidence, beta := float(beta))
+        seeds = _diffused(system, beta, starts, seed)
+        followed = _continued(system, seeds, beta, branches) if beta else []
+        found = _distinct([*seeds, *followed])
+        if not found:
+            raise ConvergenceError("no start led to an equilibrium; raise starts or branches")
+        return sorted(map(Equilibrium, found), key=lambda each: each.free_energy)
+
+
+def _diffused(system: System, beta: float, starts: int, seed: int) -> list[Root]:
+    graph, scaled = system.graph, system.member(beta).scaled
+    random, nerve = np.random.default_rng(seed), nerve_of(graph.layout)
+    chains, entries = ragged(nerve.lengths(1))
+    state = np.empty_like(entries)
+    state[nerve.places(1, chains, entries)] = entries
+    # Noise alone leaves a large model in domains, so half of the starts also lean one way.
+    leans = random.standard_normal((starts, state.max(initial=0) + 1))[:, state]
+    noise = random.standard_normal(leans.shape)
+    number = np.arange(starts)[:, None]
+    fluxes = np.where(number % 2, leans + noise / 10, noise) * random.uniform(0, 2, (starts, 1))
+    fluxes[0] = 0
+    step_sizes = np.resize([0.5, 0.5, 0.25, 0.25, 0.1], starts)
+    roots, tried = [], []
+    for flux, beliefs in zip(*map(np.asarray, _diffuse(graph, scaled, fluxes, step_sizes)), strict=True):
+        if all(np.abs(beliefs - other).max() > SAME for other in tried):
+            tried.append(beliefs)
+            own = system.based_on(flux)
+            roots.append(own.newton(own.point(beta), own.axis, 40, reach=1.0))
+    return _distinct([root for root in roots if root is not None])
+
+
+@jax.jit
+def _diffuse(
+    graph: RegionGraph, scaled: Scaled, fluxes: Array, step_sizes: Array
+) -> tuple[Array, Array]:
+    operators = graph.operators
+
+    def run(flux: Array, step_size: Array) -> tuple[Array, Array]:
+        def advance(_: Array, slots: tuple) -> tuple:
+            residual = sweep.beliefs(operators, scaled.potential, slots).log_residual
+            return sweep.advance(operators, slots, residual, step_size, scaled.largest)
+
+        slots = jax.lax.fori_loop(0, SWEEPS, advance, as_slots(graph, Field(flux, graph.layout, 1)))
+        beliefs = sweep.readout(sweep.beliefs(operators, scaled.potential, slots))[1]
+        return of_slots(graph, slots).values, of_tables(graph, beliefs).values
+
+    return jax.vmap(run)(fluxes, step_sizes)
+
+
+def _continued(system: System, seeds: list[Root], beta: float, budget: int) -> list[Root]:
+    """Follow branches from β = 0, then from the seeds that those miss, then from branch points."""
+    far = OVERSHOOT * beta
+    settings = Settings((min(0, far), max(0, far)), step_size=0.2, max_steps=300, throw=False)
+    found: list[Root] = []
+    branches: list[Branch] = []
+
+    def add(follow: Callable[..., Branch], *arguments: object) -> None:
+        if len(branches) < budget:
+            branches.append(follow(*arguments))
+            with contextlib.suppress(ConvergenceError):
+                found.extend(point._root for point in branches[-1].at(beta))
+
+    if origin := system.newton(system.point(0.0), system.axis, 40, reach=1.0):
+        add(branch_from, origin, far, settings)
+    for seed in seeds:
+        if not any(_same(seed, other) for other in found):
+            add(branch_from, seed, 0.0, settings)
+            add(branch_from, seed, far, settings)
+    left = []
+    # The list grows while it is read, so that the new branches are left in their turn.
+    for branch in branches:
+        for point in branch.singular_points:
+            if point.kind != "fold" and not any(_same(point._root, other) for other in left):
+                left.append(point._root)
+                for direction in np.eye(len(point.null_vectors)):
+                    add(branch.switch, point, direction)
+                    add(branch.switch, point, -direction)
+    return found
+
+
+def _same(first: Root, second: Root) -> bool:
+    gap = np.exp(first.state.log_beliefs) - np.exp(second.state.log_beliefs)
+    return np.abs(gap).max() <= SAME
+
+
+def _distinct(roots: list[Root]) -> list[Root]:
+    kept = []
+    for root in roots:
+        if not any(_same(root, other) for other in kept):
+            kept.append(root)
+    return kept

@@ -1,0 +1,87 @@
+"""Pseudo-arclength steps along a branch."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from jaxpot.equilibria.matrices import Vector
+from jaxpot.equilibria.singularities import Arc, Singularity, StepTooLongError, singularities
+from jaxpot.equilibria.system import Root
+from jaxpot.inference.solution import ConvergenceError
+
+# The cosine of the largest angle between the tangents at the two ends of a step.
+STRAIGHT = 0.95
+SHORTEST = 1e-7
+
+
+def walk(
+    root: Root,
+    tangent: Vector,
+    bounds: tuple[float, float],
+    step_size: float,
+    least_points: int = 1,
+    leaves_singularity: bool = False,
+) -> Iterator[tuple[list[Singularity], Root]]:
+    """Each next point, with the singular points before it, up to a bound or once around a loop.
+
+    No entry of the flux or of βh changes in a step by more than `step_size`, times the size of the
+    energies once that is above 1.
+    """
+    system, origin, heading = root.system, root, tangent
+    share = 1 / 8 if leaves_singularity else 1.0
+    while True:
+        drive = np.abs(root.member.drive).max() * abs(tangent[-1]) / system.unit
+        size = max(1.0, float(root.member.scaled.largest) / 2)
+        rates = (
+            max(np.abs(tangent[:-1]).max(initial=0), drive) / (step_size * size),
+            abs(tangent[-1]) * least_points / ((bounds[1] - bounds[0]) * system.unit),
+        )
+        length = share / (max(rates) or 1.0)
+        try:
+            after = _step(root, tangent, length, checks_angle=not leaves_singularity)
+            after, ends = _cut(root, after, bounds, origin, heading)
+            passed = [] if leaves_singularity or after is origin else singularities(root, after)
+        except StepTooLongError:
+            if (share := share / 2) < SHORTEST:
+                raise ConvergenceError(
+                    f"the branch could not be followed past the parameter {root.parameter:.10g},"
+                    " where it is degenerate or its beliefs are too close to 0 and 1"
+                ) from None
+            continue
+        if after is not root:
+            yield passed, after
+        if ends:
+            return
+        if tangent @ after.tangent > 1 - (1 - STRAIGHT) / 4:
+            share = min(1.0, 2 * share)
+        root, tangent, leaves_singularity = after, after.tangent, False
+
+
+def _step(root: Root, tangent: Vector, length: float, checks_angle: bool) -> Root:
+    guess = root.z + length * tangent
+    after = root.system.newton(guess, tangent)
+    if after is None or np.linalg.norm(after.z - guess) > (0.2 if checks_angle else 10) * length:
+        raise StepTooLongError
+    if checks_angle and after.tangent @ tangent < STRAIGHT:
+        raise StepTooLongError
+    return after
+
+
+def _cut(
+    root: Root, after: Root, bounds: tuple[float, float], origin: Root, heading: Vector
+) -> tuple[Root, bool]:
+    """Shorten a step that passes a bound or the branch's origin, and say whether it does."""
+    arc = Arc(root, after)
+    if not bounds[0] < after.parameter < bounds[1]:
+        bound = bounds[0] if after.parameter <= bounds[0] else bounds[1]
+        if abs(root.parameter - bound) > 1e-12 * (bounds[1] - bounds[0]):
+            return arc(arc.zero(lambda root: root.parameter - bound)), True
+        # A step from one bound that comes back to it has gone around a fold.
+        if root.tangent[-1] * after.tangent[-1] < 0 and arc.chord[-1] * heading[-1] <= 0:
+            raise StepTooLongError
+        return root, True
+    share = (origin.z - root.z) @ arc.chord / (arc.chord @ arc.chord)
+    miss = np.linalg.norm(root.z + share * arc.chord - origin.z) / np.linalg.norm(arc.chord)
+    if root is not origin and 0 < share <= 1 and miss < 0.1 and after.tangent @ heading > 0.8:
+        return origin, True
+    return after, False
