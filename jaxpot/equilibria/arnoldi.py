@@ -50,7 +50,13 @@ def rightmost(product: Product, noise: np.ndarray, tol: float) -> complex:
     )
     try:
         values, _ = scipy.sparse.linalg.eigs(
-            operator, 6, which="LR", v0=operator @ noise, ncv=VECTORS, tol=step * tol / 10, maxiter=300
+            operator,
+            6,
+            which="LR",
+            v0=operator @ noise,
+            ncv=VECTORS,
+            tol=step * tol / 10,
+            maxiter=300,
         )
     except scipy.sparse.linalg.ArpackError as error:
         raise ConvergenceError(f"no eigenvalue was found; raise tol ({error})") from None
@@ -80,7 +86,9 @@ def _largest(
             values, weights = np.linalg.eig(hessenberg[:size, :size])
             order = [k for k in np.argsort(-np.abs(values)) if values[k].imag >= 0]
             for k in order[given:]:
-                if (allowed := abs(values[k]) * tol(values[k])) < rounding * np.abs(values).max() / 100:
+                if (allowed := abs(values[k]) * tol(values[k])) < rounding * np.abs(
+                    values
+                ).max() / 100:
                     return
                 if left * abs(weights[-1, k]) > allowed:
                     break

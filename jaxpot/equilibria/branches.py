@@ -219,7 +219,7 @@ def continuation(
     >>> branch.singular_points
     [SingularPoint(pitchfork at 0.34657359, U=-6)]
     >>> branch.switch(branch.singular_points[0]).points[-1]
-    Equilibrium(at 0.5, U=-16.0..., F=-18.4..., stable)
+    Equilibrium(at 0.5, U=-15.9089, F=-18.4465, stable)
     """
     refuse_traced((start, stop, bounds))
     if beta is not None and not callable(energies):

@@ -6,7 +6,6 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.linalg
 from jaxtyping import Array
 
 from jaxpot.equilibria.matrices import in_float64
@@ -87,12 +86,13 @@ def _linearise(graph: RegionGraph, flux: FluxChoice | None, at: Array) -> tuple[
 
 
 def _onto_manifold(graph: RegionGraph, point: np.ndarray) -> np.ndarray:
-    """Gauss-Newton on D = 0, which is regular even where the equilibrium is singular."""
-    for _ in range(30):
+    """Levenberg-Marquardt on D = 0, which is regular even where the equilibrium is singular."""
+    for _ in range(100):
         residual, slope = map(np.asarray, _linearise(graph, None, point))
         if np.abs(residual).max(initial=0) < 1e-11:
             return point
-        point = point - scipy.linalg.lstsq(slope, residual, 1e-9, lapack_driver="gelsy")[0]
+        damping = max(residual @ residual, 1e-12) * np.eye(len(point))
+        point = point - np.linalg.solve(slope.T @ slope + damping, slope.T @ residual)
     raise ConvergenceError("no consistent potential was found near this solution")
 
 

@@ -19,7 +19,7 @@ from jaxpot.equilibria.walk import walk
 from jaxpot.inference import linear_diffusion, response, sweep
 from jaxpot.inference.faults import raise_if
 from jaxpot.inference.homology import potential
-from jaxpot.inference.inputs import Energies, Evidence, checked_inputs
+from jaxpot.inference.inputs import Energies, checked_inputs
 from jaxpot.inference.iteration import default_tolerance
 from jaxpot.inference.scaling import is_forbidden, scale
 from jaxpot.inference.solution import ConvergenceError, Solution
@@ -47,8 +47,8 @@ def solve_variational(
 
     >>> scopes, states, energies = jp.ising(jp.lattice((3, 3)), 0.4, 0.1)
     >>> p = jp.equilibria.solve_variational(jp.RegionGraph(scopes, states), energies)
-    >>> print(p[4].round(3))
-    [0.729 0.271]
+    >>> print(f"{p[4][0]:.4f}")
+    0.7292
     """
     energies, beta, _ = checked_inputs(graph.structure, energies, beta, None)
     found = solve(graph, energies, beta, init=init, tol=tol, max_steps=max_steps)
@@ -154,14 +154,20 @@ def _with_energy(start: Root, wanted: float) -> Root:
         try:
             for _, after in itertools.islice(steps, MAX_STEPS):
                 arc, marks = Arc(before, after), [before, after]
-                if slope(before) * slope(after) < 0 and abs(excess(after) - excess(before)) > 1e3 * rounding:
+                if (
+                    slope(before) * slope(after) < 0
+                    and abs(excess(after) - excess(before)) > 1e3 * rounding
+                ):
                     marks.insert(1, arc(arc.zero(slope, tol=1e-6)))
                 for first, last in itertools.pairwise(marks):
                     if excess(first) * excess(last) < 0 or (excess(last) == 0 and slope(last)):
                         arc = Arc(first, last)
                         return arc(arc.zero(excess))
                 seen += marks[1:]
-                if abs(slope(after) * after.z[-1]) < 10 * rounding and abs(after.parameter) * spread > 10:
+                if (
+                    abs(slope(after) * after.z[-1]) < 10 * rounding
+                    and abs(after.parameter) * spread > 10
+                ):
                     break
                 before = after
             else:
@@ -190,7 +196,9 @@ def _settled(
 
 
 @jax.jit
-def _beliefs(graph: RegionGraph, energies: Energies, beta: Array, at: linear_diffusion.Equilibrium) -> Field:
+def _beliefs(
+    graph: RegionGraph, energies: Energies, beta: Array, at: linear_diffusion.Equilibrium
+) -> Field:
     scaled = scale(graph.operators, graph.terms, energies, beta, None)
     return of_tables(graph, response.implicit(scaled.potential, at, True)[1])
 
@@ -214,7 +222,11 @@ def _local_energies(
 
 @jax.jit
 def _at_energy(
-    graph: RegionGraph, energies: Energies, target: Array, beta: Array, at: linear_diffusion.Equilibrium
+    graph: RegionGraph,
+    energies: Energies,
+    target: Array,
+    beta: Array,
+    at: linear_diffusion.Equilibrium,
 ) -> EntropySolution:
     h = potential(graph, energies).map(lambda h: jnp.where(jnp.isinf(h), 0, h))
 

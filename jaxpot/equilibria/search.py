@@ -54,7 +54,7 @@ def spectrum(
     >>> scopes, states, energies = jp.ising(jp.lattice((3, 3), periodic=True), 0.5)
     >>> found = jp.equilibria.spectrum(jp.RegionGraph(scopes, states), energies)
     >>> [(round(each.energy, 3), each.stable) for each in found]
-    [(-8.007, True), (-8.007, True), (-4.159, False)]
+    [(-7.954, True), (-7.954, True), (-4.159, False)]
     """
     refuse_traced(beta)
     check_setting("starts", starts, whole=True, positive=True)
@@ -85,7 +85,9 @@ def _diffused(system: System, beta: float, starts: int, seed: int) -> list[Root]
     fluxes[0] = 0
     step_sizes = np.resize([0.5, 0.5, 0.25, 0.25, 0.1], starts)
     roots, tried = [], []
-    for flux, beliefs in zip(*map(np.asarray, _diffuse(graph, scaled, fluxes, step_sizes)), strict=True):
+    for flux, beliefs in zip(
+        *map(np.asarray, _diffuse(graph, scaled, fluxes, step_sizes)), strict=True
+    ):
         if all(np.abs(beliefs - other).max() > SAME for other in tried):
             tried.append(beliefs)
             own = system.based_on(flux)

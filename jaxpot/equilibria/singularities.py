@@ -13,8 +13,9 @@ from jaxpot.inference.solution import ConvergenceError
 
 Kind = Literal["fold", "pitchfork", "transcritical"]
 
-# An eigenvalue of the Hessian that is this small counts as 0.
-NULL = 1e-7
+# Eigenvalues of the Hessian: one that may be all rounding error, and one that counts as 0 at a
+# singular point, which is known less well than a regular one.
+NOISE, NULL = 1e-7, 1e-5
 
 
 class StepTooLongError(ConvergenceError):
@@ -64,7 +65,7 @@ def singularities(first: Root, last: Root) -> list[Singularity]:
 
     def record(s: float, turning_pitchfork: bool = False) -> int:
         root = arc(s)
-        null = _null_vectors(root, 100 * NULL if turning_pitchfork else NULL)
+        null = _null_vectors(root)
         kind = "pitchfork" if turning_pitchfork else _classify(root, null, turns)
         tangent = (1 - s) * first.tangent + s * last.tangent
         if all(abs(s - other) > 1e-6 for other in found):
@@ -73,7 +74,7 @@ def singularities(first: Root, last: Root) -> list[Singularity]:
 
     # Where beliefs are nearly deterministic, eigenvalues can stay within rounding of 0.
     def clear(function: Callable[[Root], float]) -> bool:
-        return max(abs(function(first)), abs(function(last))) > NULL
+        return max(abs(function(first)), abs(function(last))) > NOISE
 
     rank, end = sorted((first.modes.index, last.modes.index))
     while rank < end:
@@ -101,11 +102,11 @@ def _swaps(before: hessian.Modes, after: hessian.Modes, vector: Vector) -> bool:
     return share > 0.7 and _most_like(before, vector) * _most_like(after, vector) < 0
 
 
-def _null_vectors(root: Root, small: float) -> np.ndarray:
+def _null_vectors(root: Root) -> np.ndarray:
     modes = root.modes
-    while (np.abs(modes.values) < small).all():
+    while (np.abs(modes.values) < NULL).all():
         modes = hessian.modes(root.system.matrices, root.state, 2 * len(modes.values))
-    null = modes.vectors[:, np.abs(modes.values) < small]
+    null = modes.vectors[:, np.abs(modes.values) < NULL]
     if not null.size:
         # The eigenvalue jumped over 0, so the step went from one branch to another.
         raise StepTooLongError

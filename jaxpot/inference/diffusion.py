@@ -66,7 +66,9 @@ def diffuse(
     else:
         warm, shift = warm_start(graph.operators, init), None
     # The named fluxes do without the graph's layout, so graphs of one shape share their code.
-    own, rule = (None, flux) if isinstance(flux, str) else eqx.partition((graph, flux), eqx.is_array)
+    own, rule = (
+        (None, flux) if isinstance(flux, str) else eqx.partition((graph, flux), eqx.is_array)
+    )
     states = None if evidence is None else graph.structure.states
     settings = warm, shift, own, step_size
     numbers = graph.operators, graph.terms, states, energies, beta, evidence, *settings

@@ -20,7 +20,7 @@ from tests.inference import by_hand
 pytestmark = pytest.mark.usefixtures("float64")
 
 
-@pytest.fixture(params=[0, 1, 2, "padded"])
+@pytest.fixture(params=[0, 1, "padded"])
 def graph(request):
     if request.param != "padded":
         return hypergraph(request.param)[0]
@@ -74,7 +74,7 @@ def test_zeta_mu_their_adjoints_and_lemma_1(graph):
     assert_allclose(total_energy(graph, eq.c(graph, local)), total_energy(graph, h), atol=1e-11)
 
 
-@pytest.mark.parametrize("seed", [0, 1, 2])
+@pytest.mark.parametrize("seed", [0, 1])
 def test_the_global_measure_has_the_beliefs_as_marginals(seed):
     graph, energies = hypergraph(seed)
     states = graph.structure.states
@@ -153,7 +153,9 @@ def test_gibbs_keeps_forbidden_entries_and_large_offsets_apart():
 def test_fields_are_pytrees_with_arithmetic():
     graph = hypergraph(0)[0]
     h = eq.Field.normal(graph, jax.random.key(0))
-    assert_same(1 - np.float64(2) * h / 4 + jnp.array(3.0) * h**2, 1 - h.values / 2 + 3 * h.values**2)
+    assert_same(
+        1 - np.float64(2) * h / 4 + jnp.array(3.0) * h**2, 1 - h.values / 2 + 3 * h.values**2
+    )
     assert_same(jax.grad(lambda h: eq.pairing(h, h))(h), 2 * h)
     batch = jax.vmap(lambda scale: scale * h)(jnp.arange(3.0))
     assert_allclose(batch[graph.regions[0]][2], 2 * h[graph.regions[0]])

@@ -118,7 +118,8 @@ def test_every_mode_of_a_grid_is_found_with_its_multiplicity():
     points = eq.continuation(graph, energies, 0, 1.2).singular_points
     counts = [len(point.null_vectors) for point in points]
     assert counts == [(abs(values(point.parameter)) < 1e-8).sum() for point in points]
-    assert sum(counts) == (values(1.2) < 0).sum() and max(counts) == 2
+    changes = np.diff([(values(beta) < 0).sum() for beta in np.linspace(0, 1.2, 200)])
+    assert counts == abs(changes[changes != 0]).tolist() == [1, 2, 2]
 
 
 def test_the_potts_transition_is_transcritical_with_a_fold_before_it():
