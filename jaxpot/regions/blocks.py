@@ -16,6 +16,7 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Int
 
+from jaxpot.regions.log_space import probability
 from jaxpot.regions.reductions import Reduction, Segments, add_at, keep, reduce_axis, take
 
 
@@ -163,8 +164,8 @@ class DenseBlock(Block):
             first, second = (table.reshape(-1, self.shape[-1]) for table in (first, second))
             # Two laws on two states differ as much in one as in the other.
             if len(first) == 2:
-                return jnp.abs(jnp.exp(first[0]) - jnp.exp(second[0]))
-            return reduce_axis(jnp.abs(jnp.exp(first) - jnp.exp(second)), 0, "sum")[0] / 2
+                return jnp.abs(probability(first[0]) - probability(second[0]))
+            return reduce_axis(jnp.abs(probability(first) - probability(second)), 0, "sum")[0] / 2
 
         each = map(variation, self._split(log_first), self._split(log_second))
         return keep(functools.reduce(jnp.maximum, each))
@@ -259,7 +260,7 @@ class FlatBlock(Block):
         return jnp.arange(len(self.source)) - self.fill_slots(jnp.cumsum(lengths) - lengths)
 
     def variations(self, log_first: Array, log_second: Array) -> Array:
-        return self.slot_sums(keep(jnp.abs(jnp.exp(log_first) - jnp.exp(log_second)))) / 2
+        return self.slot_sums(keep(jnp.abs(probability(log_first) - probability(log_second)))) / 2
 
 
 def kept_shape(states: tuple[int, ...], axes: int) -> tuple[int, ...]:

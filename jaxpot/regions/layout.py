@@ -62,7 +62,9 @@ class Layout:
 
     def joined_places(self, regions: np.ndarray, entries: np.ndarray) -> np.ndarray:
         """Where they are when the tables of all blocks are joined."""
-        return offsets(self.sizes)[self.block[regions]] + self.places(regions, entries)
+        return offsets(self.sizes).astype(np.int32)[self.block[regions]] + self.places(
+            regions, entries
+        )
 
     def by_shape(self) -> Iterator[tuple[Int[np.ndarray, "region arity"], np.ndarray]]:
         """For each table shape, its regions' variables, and their tables as joined places."""
@@ -97,7 +99,7 @@ class Layout:
         source = np.full((lengths.sum(), len(group.regions)), padding, np.int32)
         for slot, first, length in zip(slots, offsets(lengths), lengths, strict=True):
             here = axes == slot
-            places = self.joined_places(inner[here], np.arange(length)[:, None])
+            places = self.joined_places(inner[here], np.arange(length, dtype=np.int32)[:, None])
             source[first : first + length, self.position[outer[here]]] = places
         present = None if (source < padding).all() else jax.device_put(source < padding)
         counting = indices(self.poset.counting[group.regions])

@@ -1,15 +1,17 @@
 """Sums, maxima and log-sum-exps, in the forms that XLA runs fast."""
 
 import functools
-from typing import Literal, TypeVar, final
+from typing import Any, Literal, TypeVar, final
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.sparse
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from jaxpot.regions.log_space import logsumexp
 from jaxpot.regions.sets import offsets
 
 T = TypeVar("T")
@@ -21,11 +23,6 @@ UNROLL = 16
 RUN = 64
 
 _IN_BOUNDS = lax.GatherScatterMode.PROMISE_IN_BOUNDS
-_LOG1P_OVER_X = (
-    np.polynomial.Chebyshev.interpolate(lambda x: np.log1p(x) / x, 8, domain=[0, 1])
-    .convert(kind=np.polynomial.Polynomial)
-    .coef.tolist()
-)
 
 # On CPU, XLA would otherwise compute a shared value again inside each of its consumers.
 keep = lax.optimization_barrier
@@ -50,38 +47,20 @@ def indices(array: np.ndarray) -> Int[Array, "..."]:
     return jax.device_put(np.ascontiguousarray(array, np.int32))
 
 
-@jax.custom_jvp
-def logaddexp(first: Array, second: Array) -> Array:
-    """For finite arguments. In float32 a polynomial is as accurate as `log1p`, and far cheaper."""
-    ratio = jnp.exp(-jnp.abs(first - second))
-    if ratio.dtype != jnp.float32:
-        return jnp.maximum(first, second) + jnp.log(1 + ratio)
-    series = functools.reduce(lambda total, term: total * ratio + term, _LOG1P_OVER_X[::-1])
-    return jnp.maximum(first, second) + ratio * series
-
-
-@logaddexp.defjvp
-def _logaddexp_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple:
-    # Not one minus the other: a tiny share may meet the huge tangent of a log-probability.
-    first, second = (jax.nn.sigmoid(sign * (primals[0] - primals[1])) for sign in (1, -1))
-    return logaddexp(*primals), first * tangents[0] + second * tangents[1]
-
-
 def reduce_axis(values: Array, axis: int, how: Reduction) -> Array:
     """Reduce finite values along an axis, which stays, with length 1."""
     length = values.shape[axis]
     if length == 1:
         return values
-    if how == "logsumexp" and length > 2:
+    if length <= UNROLL:
+        terms = jnp.split(values, length, axis)
+        if how == "logsumexp":
+            return logsumexp(terms)
+        return functools.reduce(jnp.add if how == "sum" else jnp.maximum, terms)
+    if how == "logsumexp":
         top = lax.stop_gradient(reduce_axis(values, axis, "max"))
-        if length > UNROLL:
-            return top + jnp.log(reduce_axis(jnp.exp(values - top), axis, "sum"))
-        first, *rest = (jnp.exp(term - top) for term in jnp.split(values, length, axis))
-        return top + jnp.log(sum(rest, first))
-    if length > UNROLL:
-        return (jnp.sum if how == "sum" else jnp.max)(values, axis, keepdims=True)
-    combine = {"sum": jnp.add, "max": jnp.maximum, "logsumexp": logaddexp}[how]
-    return functools.reduce(combine, jnp.split(values, length, axis))
+        return top + jnp.log(reduce_axis(jnp.exp(values - top), axis, "sum"))
+    return (jnp.sum if how == "sum" else jnp.max)(values, axis, keepdims=True)
 
 
 @final
@@ -120,16 +99,18 @@ class Segments(eqx.Module):
 
 @final
 class PaddedSum(eqx.Module):
-    """Sums of chosen places, as gathers, for sums of few terms. Padding has the index -1."""
+    """Sums of chosen places, as gathers, for sums of similar numbers of terms. Padding has the index -1."""
 
     places: Int[Array, "width sum"]
 
     def __call__(self, values: Float[Array, " place"]) -> Float[Array, " sum"]:
-        # A product, since XLA does not vectorise a gather under `where`.
-        terms = (
-            (row >= 0).astype(values.dtype) * take(values, jnp.abs(row)) for row in self.places
-        )
-        return functools.reduce(jnp.add, terms)
+        def terms(places: Array) -> Array:
+            # A product, since XLA does not vectorise a gather under `where`.
+            return (places >= 0).astype(values.dtype) * take(values, jnp.abs(places))
+
+        if len(self.places) > UNROLL:
+            return jnp.sum(terms(self.places), axis=0)
+        return functools.reduce(jnp.add, map(terms, self.places))
 
 
 @final
@@ -146,13 +127,17 @@ class ScatteredSum(eqx.Module):
 
 def sums_by_target(target: Int[np.ndarray, " place"], count: int) -> PaddedSum | ScatteredSum:
     """The faster way to add each place to its target. Targets outside `range(count)` are skipped."""
-    places = np.flatnonzero((target >= 0) & (target < count))
-    chosen = target[places]
-    lengths = np.bincount(chosen, minlength=count)
+    counted = (target >= 0) & (target < count)
+    places, chosen = np.flatnonzero(counted).astype(np.int32), target[counted]
+    # Building a sparse matrix is a counting sort.
+    ones = np.ones(len(places), bool)
+    by_target: Any = scipy.sparse.csr_array((ones, (chosen, places)), shape=(count, len(target)))
+    starts, lengths = by_target.indptr[:-1], np.diff(by_target.indptr)
     width = lengths.max(initial=0)
-    if not 0 < width <= UNROLL or width * count > 1.5 * len(chosen):
-        everywhere = len(places) == len(target)
-        return ScatteredSum(None if everywhere else indices(places), Segments(chosen, count))
-    order, starts = places[np.argsort(chosen, kind="stable")], offsets(lengths)
-    rows = [np.where(k < lengths, order.take(starts + k, mode="clip"), -1) for k in range(width)]
+    if not 0 < width <= UNROLL * RUN or width * count > 1.5 * len(chosen):
+        return ScatteredSum(None if counted.all() else indices(places), Segments(chosen, count))
+    rows = [
+        np.where(k < lengths, by_target.indices.take(starts + k, mode="clip"), -1)
+        for k in range(width)
+    ]
     return PaddedSum(indices(np.stack(rows)))

@@ -15,6 +15,8 @@ from jaxtyping import Int
 Family = Any
 
 MAX_PAIRS = 2**27
+# Sets are compared this many at a time, which keeps the work in the cache.
+BATCH = 2**13
 
 
 class Inclusions(NamedTuple):
@@ -32,7 +34,8 @@ def family(groups: Sequence[Int[np.ndarray, "count size"]], variables: int) -> F
     """The rows of several arrays, one after another."""
     members = [np.zeros(0, int), *(np.sort(group, axis=1).ravel() for group in groups)]
     counts = [[0], *(np.full(len(group), group.shape[1]) for group in groups)]
-    members, starts = np.concatenate(members), np.cumsum(np.concatenate(counts))
+    members = np.concatenate(members, dtype=np.int32)
+    starts = np.cumsum(np.concatenate(counts), dtype=np.int32)
     return scipy.sparse.csr_array(
         (np.ones(len(members), bool), members, starts), shape=(len(starts) - 1, variables)
     )
@@ -52,7 +55,7 @@ def lookup(matrix: Family, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
 
 def distinct(sets: Family) -> Family:
     """Each non-empty set once, in order of first appearance."""
-    first = np.sort(np.unique(sets @ _keys(sets.shape[1]), return_index=True)[1])
+    first = np.sort(_unique(sets @ _keys(sets.shape[1]))[1])
     first = first[sizes(sets)[first] > 0]
     return sets if len(first) == sets.shape[0] else sets[first]
 
@@ -69,22 +72,49 @@ def offsets(lengths: np.ndarray) -> np.ndarray:
 
 
 def inclusions(outer: Family, inner: Family, *, strict: bool) -> Inclusions:
-    """Every pair in which a set of `outer` holds a non-empty set of `inner`, ordered by `inner`."""
-    holders = outer.T.tocsr()
-    # Only the sets that hold a set's rarest variable need a look.
-    rarity = (sizes(holders)[inner.indices].astype(np.int64) << 32) | inner.indices
-    filled = np.flatnonzero(sizes(inner))
-    rarest = np.minimum.reduceat(rarity, inner.indptr[filled]) & (2**32 - 1)
-    check_pairs(sizes(holders)[rarest].sum())
-    candidates = holders[rarest]
-    big, small = candidates.indices, np.repeat(filled, sizes(candidates))
-    fits = sizes(outer)[big] >= sizes(inner)[small] + strict
-    big, small = big[fits], small[fits]
-    bits = scipy.sparse.csr_array(
-        (1 << ragged(sizes(outer))[1], outer.indices, outer.indptr), shape=outer.shape
+    """Every pair in which a set of `outer` holds a non-empty set of `inner`."""
+    outer_sizes, inner_sizes = sizes(outer), sizes(inner)
+    found, work = [Inclusions(*np.zeros((3, 0), np.int32))], 0
+    for size in np.flatnonzero(np.bincount(inner_sizes)[1:]) + 1:
+        smalls = np.flatnonzero(inner_sizes == size).astype(np.int32)
+        bigs = np.flatnonzero(outer_sizes >= size + strict).astype(np.int32)
+        holders = outer[bigs].T.tocsr()
+        members = inner[smalls].indices.reshape(-1, size)
+        # Only the sets that hold a set's rarest variable need a look.
+        rarest = np.take_along_axis(members, sizes(holders)[members].argmin(1)[:, None], 1)[:, 0]
+        work += sizes(holders)[rarest].sum()
+        check_pairs(work)
+        for first in range(0, len(smalls), BATCH):
+            candidates = holders[rarest[first : first + BATCH]]
+            which = first + np.repeat(np.arange(candidates.shape[0]), sizes(candidates))
+            big = bigs[candidates.indices]
+            axes = _axes_of(outer, big, members[which])
+            found.append(Inclusions(big, smalls[which], axes).where(np.bitwise_count(axes) == size))
+    return Inclusions(*map(np.concatenate, zip(*found, strict=True)))
+
+
+def _axes_of(sets: Family, rows: np.ndarray, variables: Int[np.ndarray, "row size"]) -> np.ndarray:
+    """For each of these sets, the bit mask of its members that are among a row of `variables`."""
+    starts, columns = sets.indptr[rows], np.ascontiguousarray(variables.T)
+    lengths, axes = sets.indptr[rows + 1] - starts, np.zeros(len(rows), np.int64)
+    for axis in range(lengths.max(initial=0)):
+        member = sets.indices.take(starts + axis, mode="clip")
+        axes |= ((member == columns).any(axis=0) & (axis < lengths)).astype(np.int64) << axis
+    return axes
+
+
+def find(sets: Family, wanted: Family) -> Int[np.ndarray, " wanted"]:
+    """The row of `sets` that equals each wanted set, or -1."""
+    if not sets.shape[0]:
+        return np.full(wanted.shape[0], -1)
+    keys = _keys(sets.shape[1])
+    names, sought = sets @ keys, wanted @ keys
+    order, sought_order = np.argsort(names), np.argsort(sought)
+    rows = np.zeros(len(sought), int)
+    rows[sought_order] = order.take(
+        np.searchsorted(names[order], sought[sought_order]), mode="clip"
     )
-    axes = bits[big].multiply(inner[small]) @ np.ones(outer.shape[1], np.int64)
-    return Inclusions(big, small, axes).where(np.bitwise_count(axes) == sizes(inner)[small])
+    return np.where(names[rows] == sought, rows, -1)
 
 
 def intersections(generators: Family) -> Family:
@@ -98,7 +128,7 @@ def intersections(generators: Family) -> Family:
     keys = _keys(generators.shape[0])
     keyed = generators.multiply(keys[:, None]).tocsr()
     found, known = [generators], keys
-    signatures, first = np.unique(holders @ keys, return_index=True)
+    signatures, first = _unique(holders @ keys)
     narrowed = holders[np.sort(first[sizes(holders)[first] > 1])]
     work = 0
     while narrowed.shape[0]:
@@ -106,11 +136,13 @@ def intersections(generators: Family) -> Family:
         work += (narrowed @ sizes(generators)).sum()
         check_pairs(work)
         counts = narrowed @ counting
-        counts.data = counts.data == np.repeat(sizes(narrowed), sizes(counts))
-        counts.eliminate_zeros()
-        found.append(counts.sorted_indices())
-        options = (narrowed @ keyed).tocoo()
-        signatures, first = np.unique(options.data, return_index=True)
+        everywhere = counts.data == np.repeat(sizes(narrowed), sizes(counts))
+        found.append(_marked(counts, everywhere).sorted_indices())
+        # A variable in just one of the generators leads back to that generator.
+        options = (
+            (narrowed @ keyed).multiply(_marked(counts, ~everywhere & (counts.data > 1))).tocoo()
+        )
+        signatures, first = _unique(options.data)
         new = np.isin(signatures, known, assume_unique=True, invert=True)
         signatures, first = signatures[new], np.sort(first[new])
         rows, variables = options.row[first], options.col[first]
@@ -124,6 +156,21 @@ def check_pairs(count: float) -> None:
         raise ValueError(
             f"the regions overlap in more than {MAX_PAIRS} ways; choose fewer or smaller clusters"
         )
+
+
+def _marked(sets: Family, keep: np.ndarray) -> Family:
+    """Only the stored entries where `keep` holds."""
+    kept = scipy.sparse.csr_array((keep, sets.indices, sets.indptr), shape=sets.shape, copy=True)
+    kept.eliminate_zeros()
+    return kept
+
+
+def _unique(names: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """`np.unique` with the first index of each, without its slower stable sort."""
+    order = np.argsort(names)
+    ordered = names[order]
+    starts = np.flatnonzero(np.append(True, ordered[1:] != ordered[:-1])[: len(names)])
+    return ordered[starts], np.minimum.reduceat(order, starts)
 
 
 def _keys(count: int) -> np.ndarray:

@@ -68,7 +68,7 @@ class Terms(eqx.Module):
         check_links(structure.variables * most)
         shapes = (*structure.table_shapes, (structure.variables, most))
         self.shapes = tuple((*shape[1:], shape[0]) for shape in shapes)
-        hosts = _smallest_holders(poset.regions, poset.family(scopes))
+        hosts, masks = _smallest_holders(poset.regions, poset.family(scopes))
         dense = np.array([group.slots is not None for group in layout.groups], bool)
         bulk, loose_groups, offset = [], [], 0
         loose = [[np.zeros((2, 0), np.int32)] for _ in layout.groups]
@@ -76,10 +76,8 @@ class Terms(eqx.Module):
         for group, (scope, start) in enumerate(zip(scopes, starts, strict=True)):
             if scope.size == 0:
                 continue
-            host, _, masks = hosts.where(
-                slice(*np.searchsorted(hosts.inner, [start, start + len(scope)]))
-            )
-            axes = _axes(masks, poset.rank[scope])
+            host = hosts[start : start + len(scope)]
+            axes = _axes(masks[start : start + len(scope)], poset.rank[scope])
             left = np.ones(len(scope), bool)
             for factors in _alike(layout.block[host], axes, dense[layout.block[host]]):
                 if len(bulk) < BULK_MOVES and poset.entries[host[factors]].sum() >= BULK_ENTRIES:
@@ -122,12 +120,15 @@ def factor_first(tables: Float[Array, "*states factor"]) -> Float[Array, "factor
     return keep(jnp.moveaxis(keep(tables), -1, 0))
 
 
-def _smallest_holders(regions: sets.Family, factors: sets.Family) -> sets.Inclusions:
-    held = sets.inclusions(regions, factors, strict=False)
-    size = sets.sizes(regions)[held.outer]
-    least = np.full(factors.shape[0], np.iinfo(size.dtype).max)
-    np.minimum.at(least, held.inner, size)
-    return held.where(size == least[held.inner])
+def _smallest_holders(regions: sets.Family, factors: sets.Family) -> tuple[np.ndarray, np.ndarray]:
+    """The smallest region that holds each factor, and the bit mask of the factor's axes in it."""
+    hosts, masks = sets.find(regions, factors), (1 << sets.sizes(factors).astype(int)) - 1
+    others = np.flatnonzero(hosts < 0)
+    held = sets.inclusions(regions, factors[others], strict=True)
+    held = held.where(np.argsort(sets.sizes(regions)[held.outer], kind="stable"))
+    held = held.where(np.unique(held.inner, return_index=True)[1])
+    hosts[others[held.inner]], masks[others[held.inner]] = held.outer, held.axes
+    return hosts, masks
 
 
 def _axes(masks: np.ndarray, ranks: np.ndarray) -> Int[np.ndarray, "factor arity"]:

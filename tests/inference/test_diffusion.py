@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 import jaxpot as jp
 from jaxpot.regions import layout, links, terms
 from jaxpot.regions.blocks import DenseBlock, FlatBlock
-from jaxpot.regions.reductions import logaddexp
+from jaxpot.regions.log_space import logsumexp
 from tests.inference import by_hand
 
 
@@ -103,6 +103,11 @@ def test_a_truncated_run_resumes_and_is_differentiable_through_its_steps(float64
     assert_allclose(resumed.marginals[0, 0], belief(0.5), rtol=1e-12)
 
 
-def test_the_polynomial_logaddexp_is_accurate_in_float32():
-    gaps = np.linspace(0, 30, 30_001, dtype=np.float32)
-    assert_allclose(logaddexp(jnp.zeros(1), -gaps), np.logaddexp(0, -gaps.astype(float)), rtol=5e-7)
+@pytest.mark.parametrize("count", [2, 3, 16])
+def test_the_polynomial_logsumexp_is_accurate_in_float32(count):
+    random = np.random.default_rng(0)
+    terms = np.float32(random.standard_normal((count, 50_000)) * np.geomspace(1e-8, 300, 50_000))
+    terms[0, ::7] = -1e31
+    terms -= terms.max(axis=0)
+    found = jax.jit(logsumexp)(list(jnp.asarray(terms)))
+    assert_allclose(found, np.logaddexp.reduce(terms.astype(float)), rtol=2e-7, atol=2e-7)

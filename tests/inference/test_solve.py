@@ -287,8 +287,12 @@ def test_a_long_solve_reports_progress_on_a_terminal(monkeypatch, capsys):
     assert "sweep" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(("temperature", "magnetisation"), [(0.99, 0.233), (0.998, 0.105), (1.002, 0)])
-def test_acceleration_finds_the_stable_state_near_the_critical_point(float64, temperature, magnetisation):
+@pytest.mark.parametrize(
+    ("temperature", "magnetisation"), [(0.99, 0.233), (0.998, 0.105), (1.002, 0)]
+)
+def test_acceleration_finds_the_stable_state_near_the_critical_point(
+    float64, temperature, magnetisation
+):
     graph, energies = ising(jp.lattice((4, 4), True), 1.0, 0.0)
     found = jp.solve(graph, energies, np.log(2) / 2 / temperature)
     assert_allclose(2 * found.marginals[0, 0] - 1, magnetisation, atol=1e-3)
