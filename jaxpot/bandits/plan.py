@@ -31,10 +31,12 @@ def layout_for(lanes: int, arms: int, workers: int, on_cpu: bool) -> Layout:
     each = math.ceil(lanes / workers)
     if not on_cpu:
         return Layout(workers, 1, each)
-    if each <= (2 if arms <= 16 else 8):
+    # Lone runs round differently from vectors of them, so this must not depend on the workers.
+    if lanes <= (4 if arms <= 32 else 16 if arms <= 512 else 32):
         return Layout(workers, each, 1)
-    tiles = math.ceil(each / (128 if arms <= 32 else 32))
-    return Layout(workers, tiles, 16 * math.ceil(each / tiles / 16))
+    # LLVM unrolls a shorter loop than 32 instead of vectorising it.
+    tiles = math.ceil(each / (128 if arms <= 32 else 64 if arms <= 256 else 32))
+    return Layout(workers, tiles, 32 * math.ceil(each / tiles / 32))
 
 
 def checkpoints_for(checkpoints: ArrayLike, rounds: int) -> Int[np.ndarray, " checkpoints"]:

@@ -11,7 +11,7 @@ from jax.sharding import AxisType, Mesh
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, UInt32
 
 from jaxpot.bandits import engine, noise, plan
-from jaxpot.bandits.environments import Environment, Replay
+from jaxpot.bandits.environments import Environment, Oblivious, Replay
 from jaxpot.bandits.rounds import Runs, Tile, as_key, instance_shape, is_steady, run_keys
 from jaxpot.online.arms import Sum
 from jaxpot.online.checks import count, is_traced, require
@@ -116,13 +116,18 @@ def simulate(
         origin = learner.init(arms, rounds if horizon is None else horizon)
         played = 0
     else:
-        origin = _resumable(learner, state, (*shape, arms), rounds, horizon)
+        origin = _resumable(learner, environment, state, (*shape, arms), rounds, horizon)
         played = _first(state.learner.rounds)
     if isinstance(environment, Replay):
         environment = environment.within(played + rounds)
 
     # A trace may be hiding in a closure, but then it shows in what a compiled function returns.
-    traced = is_traced((learner, environment, origin, key, _probe(learner, environment, origin)))
+    trial = (
+        None
+        if state is None and isinstance(environment, Oblivious)
+        else _probe(learner, environment)
+    )
+    traced = is_traced((learner, environment, origin, key, trial))
     on_cpu = (jax.default_backend() if mesh is None else mesh.devices.flat[0].platform) == "cpu"
     threads = min(plan.cores(), lanes) if on_cpu and mesh is None and not traced else 1
     layout = plan.layout_for(lanes, arms, threads if mesh is None else mesh.size, on_cpu)
@@ -155,13 +160,20 @@ def _first(shared: Array) -> Array:
 
 
 def _resumable(
-    learner: INF, state: SimulationState, shape: tuple[int, ...], rounds: int, horizon: int | None
+    learner: INF,
+    environment: Environment,
+    state: SimulationState,
+    shape: tuple[int, ...],
+    rounds: int,
+    horizon: int | None,
 ) -> SimulationState:
     if state.counts.shape != shape:
         raise ValueError(
             f"`state` has the shape {state.counts.shape}, as (*instances, runs, arms), but this "
             f"call asks for {shape}."
         )
+    if state.regret.value.shape != (shape[:-1] if is_steady(environment) else shape):
+        raise ValueError("`state` comes from another kind of environment than this one.")
     fresh = eqx.filter_eval_shape(learner.init, shape[-1], 1)
     if jax.tree.structure(fresh) != jax.tree.structure(state.learner):
         raise ValueError("`state` comes from a learner with other parts than this one.")
@@ -180,9 +192,10 @@ def _resumable(
 
 
 @eqx.filter_jit
-def _probe(learner: INF, environment: Environment, origin: Any) -> Any:
+def _probe(learner: INF, environment: Environment) -> Any:
     key = jax.random.key(0)
-    return environment.losses(environment.init(key), jnp.int32(1), key)
+    first = environment.losses(environment.init(key), jnp.int32(1), key)
+    return first, learner.init(environment.arms, 1)
 
 
 @eqx.filter_jit

@@ -27,6 +27,11 @@ class Tally(NamedTuple):
     def gaps(self) -> PerArm:
         return self.sums.value - self.anchor
 
+    @property
+    def unmoved(self) -> "Tally":
+        """That of an arm which was at the last anchor, and has had no loss since."""
+        return Tally(Sum.zeros(), self.anchor)
+
     def subtract(self, amount: PerArm, step: Step) -> "Tally":
         sums = self.sums.add(-amount - self.anchor)
         anchor = greatest(sums.value)

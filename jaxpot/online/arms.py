@@ -27,13 +27,20 @@ def block_count(arms: int) -> int:
     return min(range(UNROLLED, 4, -1), key=lambda blocks: arms % blocks)
 
 
+def _pairwise(combine: Callable, rows: list[Array]) -> Array:
+    if len(rows) == 1:
+        return rows[0]
+    half = len(rows) // 2
+    return combine(_pairwise(combine, rows[:half]), _pairwise(combine, rows[half:]))
+
+
 def _fold(combine: Callable, x: Shaped[Array, "arms *runs"]) -> Shaped[Array, "*runs"]:
     if len(x) <= UNROLLED:
-        return functools.reduce(combine, x)
+        return _pairwise(combine, list(x))
     blocks = block_count(len(x))
     size = len(x) // blocks
-    folded = functools.reduce(combine, (x[i * size : (i + 1) * size] for i in range(blocks)))
-    return functools.reduce(combine, x[blocks * size :], _fold(combine, stored(folded)))
+    folded = _pairwise(combine, [x[i * size : (i + 1) * size] for i in range(blocks)])
+    return _pairwise(combine, [*x[blocks * size :], _fold(combine, stored(folded))])
 
 
 def total(x: Shaped[Array, "arms *runs"]) -> Shaped[Array, "*runs"]:

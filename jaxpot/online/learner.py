@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 from jaxpot.online import sampling
-from jaxpot.online.aggregators import FTRL
+from jaxpot.online.aggregators import FTRL, Tally
 from jaxpot.online.arms import PerArm, PerRun, indicator, stored
 from jaxpot.online.checks import count, floats, is_traced, require
 from jaxpot.online.estimators import ImportanceWeighted
@@ -197,9 +197,13 @@ class INF(eqx.Module):
         self, rounds: Array, horizon: Array | None, arms: int, parts: tuple, start: PerRun
     ) -> LearnerState:
         round = self._round(rounds, horizon, arms)
-        scores = self.aggregator.scores(parts[0], self._rate(parts[1], round))
-        # Only the built-in aggregators promise that the top score is 0.
-        p, normalizer = project(round, scores, start if self.aggregator.broadcasts else None)
+        rate = self._rate(parts[1], round)
+        # Only a tally says where its scores stand beside those of the last round.
+        warm = isinstance(parts[0], Tally)
+        if warm and self.plays > 1:
+            start -= self.aggregator.scores(parts[0].unmoved, rate)
+        scores = self.aggregator.scores(parts[0], rate)
+        p, normalizer = project(round, scores, start if warm else None)
         return LearnerState(rounds, horizon, Belief(*parts, p, normalizer))
 
     def _round(self, rounds: Array, horizon: Array | None, arms: int) -> Round:

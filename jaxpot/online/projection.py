@@ -11,7 +11,7 @@ from jaxpot.online.arms import PerArm, PerRun, greatest, least, stored, total
 from jaxpot.online.parts import Round
 from jaxpot.online.semibandit import SemiBanditHybrid
 from jaxpot.simplex import Exponential, LogBarrier, Potential, Tsallis
-from jaxpot.simplex.newton import bracketed_newton
+from jaxpot.simplex.newton import bracketed_newton, plain_step
 
 
 def is_plain(potential: Potential) -> bool:
@@ -64,6 +64,8 @@ def _from_scratch(round: Round, scores: PerArm) -> tuple[PerArm, PerRun]:
 @eqx.filter_custom_jvp
 def _from_start(round: Round, scores: PerArm, start: PerRun) -> tuple[PerArm, PerRun]:
     potential, floor, cap, plays = round.potential, round.floor, round.cap, round.plays
+    if isinstance(potential, SemiBanditHybrid):
+        cap = None
     smooth = floor is None and cap is None
     if smooth and isinstance(potential, Exponential):
         weights = stored(potential.psi(scores))
@@ -83,21 +85,32 @@ def _from_start(round: Round, scores: PerArm, start: PerRun) -> tuple[PerArm, Pe
             p, slope = jnp.maximum(p, floor), jnp.where(p >= floor, slope, 0)
         return p, slope
 
-    def sums(shift: PerRun) -> tuple[PerRun, PerRun]:
-        p, slope = entries(shift)
-        return total(p), total(slope)
-
     eps = float(jnp.finfo(scores.dtype).eps)
+    rounding = 8 * eps * plays
     # A last Newton step is taken unseen. It squares the error, unless it crosses a kink.
-    tolerance = eps**0.5 if smooth else 8 * eps * plays
+    tolerance = eps**0.5 if smooth else rounding
+
+    def sums(shift: PerRun) -> tuple[PerRun, PerRun]:
+        mass, slope = map(total, entries(shift))
+        if not smooth or plays == 1:
+            return mass, slope
+        # Where the mass is nearly flat, a small error in it asks for a long step: test the step.
+        error = jnp.where(abs(mass - plays) <= rounding, 0, mass - plays)
+        return plays + error / jnp.clip(slope, eps, 1), jnp.maximum(slope, 1)
 
     def step(mass: PerRun, slope: PerRun, wanted: ArrayLike) -> PerRun:
-        newton = potential.newton_step(mass, slope, wanted)
+        if plays > 1:
+            newton = plain_step(mass, slope, wanted)
+        elif isinstance(potential, Tsallis) and potential.alpha == 0.5:
+            # `newton_step` without its reciprocal root, whose last bit depends on vector width.
+            newton = 2 * mass * (jnp.sqrt(mass) - 1) / slope
+        else:
+            newton = potential.newton_step(mass, slope, wanted)
         return stored(newton if smooth else jnp.where(abs(mass - wanted) <= tolerance, 0, newton))
 
     even = level(plays / round.arms)
     lower, upper = even, level(1.0)
-    if cap is not None:
+    if plays > 1:
         lower, upper = even - greatest(scores), even - least(scores)
     # A GPU waits for its host at every test of convergence.
     unrolled = 0 if jax.default_backend() == "cpu" else 2

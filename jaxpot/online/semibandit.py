@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax.scipy.special import xlog1py
 from jaxtyping import Array, ArrayLike
 
+from jaxpot.online.arms import stored
 from jaxpot.online.checks import floats, require
 from jaxpot.simplex import Potential
 
@@ -14,6 +15,15 @@ from jaxpot.simplex import Potential
 def _weight(weight: ArrayLike) -> Array:
     g = floats(weight)
     return require(g, g.ndim == 0 and (g >= 0.1) & (g <= 10), "`weight` must be from 0.1 to 10.")
+
+
+def _reach(depth: Array) -> Array:
+    """1 - exp(-depth). In float32, a series where that cancels is much faster than `expm1`."""
+    if depth.dtype.itemsize > 4:
+        return -jnp.expm1(-depth)
+    d = depth
+    series = d * (1 - d * (1 / 2 - d * (1 / 6 - d * (1 / 24 - d * (1 / 120 - d * (1 / 720))))))
+    return jnp.where(d < 0.25, series, 1 - jnp.exp(-d))
 
 
 @final
@@ -36,7 +46,7 @@ class SemiBanditHybrid(Potential):
         return -jnp.expm1(-self._depth(u, extra_steps=1))
 
     def psi_and_slope(self, u: ArrayLike) -> tuple[Array, Array]:
-        x = -jnp.expm1(-self._depth(u))
+        x = stored(_reach(self._depth(u)))
         cube = 4 * x * jnp.sqrt(x)
         return x, cube * (1 - x) / (1 - x + self.weight * cube)
 
@@ -48,7 +58,7 @@ class SemiBanditHybrid(Potential):
         depth = jnp.maximum(v + 0.5, 0) / g + 1 / (2 * abs(v + 0.5) + (2 * g) ** (1 / 3)) ** 2
         for _ in range((3 if depth.dtype.itemsize < 8 else 4) + extra_steps):
             # Newton on sqrt(x) (g depth - v) = 1/2, which is nearly linear in sqrt(depth).
-            x, rest = -jnp.expm1(-depth), g * depth - v
+            x, rest = _reach(depth), g * depth - v
             depth *= (
                 1 - (x * rest - jnp.sqrt(x) / 2) / (depth * ((1 - x) * rest + 2 * g * x))
             ) ** 2

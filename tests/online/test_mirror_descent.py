@@ -1,0 +1,63 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import jaxpot as jp
+
+
+def descend(optimizer, params, gradients):
+    state = optimizer.init(params)
+    for gradient in gradients:
+        updates, state = optimizer.update(gradient, state, params)
+        params = optax.apply_updates(params, updates)
+    return params
+
+
+def gradients(*shape):
+    return jax.random.normal(jax.random.key(0), (12, *shape))
+
+
+def test_exponential_is_exponentiated_gradient():
+    optimizer = jp.mirror_descent(jp.Exponential(), lambda count: 1 / (1 + count), axis=0)
+    start = jnp.array([[0.5, 0.1], [0.5, 0.2], [0.0, 0.7]])
+    steps = jnp.einsum("t,tij->ij", 1 / jnp.arange(1, 13), gradients(3, 2))
+    expected = jax.nn.softmax(jnp.log(start) - steps, axis=0)
+    np.testing.assert_allclose(descend(optimizer, start, gradients(3, 2)), expected, atol=1e-6)
+
+
+def test_tsallis_2_is_projected_gradient():
+    expected = start = jnp.full(5, 0.2)
+    for gradient in gradients(5):
+        expected = optax.projections.projection_simplex(expected - 0.3 * gradient)
+    actual = descend(jp.mirror_descent(jp.Tsallis(2.0), 0.3), start, gradients(5))
+    np.testing.assert_allclose(actual, expected, atol=1e-6)
+
+
+def test_an_underflowed_probability_comes_back():
+    pushes = jnp.array([[500.0, 0], [0, 500.0]])
+    end = descend(jp.mirror_descent(jp.Exponential(), 1.0), jnp.full(2, 0.5), pushes)
+    np.testing.assert_allclose(end, 0.5, atol=1e-4)
+
+
+def test_it_follows_parameters_that_were_changed():
+    optimizer = jp.mirror_descent(jp.Tsallis(0.5), 1.0)
+    updates, _ = optimizer.update(jnp.zeros(2), optimizer.init(jnp.full(2, 0.5)), jnp.r_[0.9, 0.1])
+    np.testing.assert_allclose(updates, 0, atol=1e-6)
+
+
+def test_it_ends_a_chain_within_a_partition():
+    mirror = optax.chain(optax.clip(0.5), jp.mirror_descent(jp.Exponential(), 2.0))
+    optimizer = optax.partition({"p": mirror, "w": optax.sgd(1.0)}, {"p": "p", "w": "w"})
+    params = {"p": (jnp.full(2, 0.5), jnp.full(2, 0.5, jnp.bfloat16)), "w": jnp.full(2, 3.0)}
+    end = descend(optimizer, params, [jax.tree.map(lambda x: x.at[:].set(0).at[0].set(9), params)])
+    np.testing.assert_allclose(end["p"][0], jax.nn.softmax(jnp.r_[-1.0, 0]), atol=1e-6)
+    assert end["p"][1].dtype == jnp.bfloat16
+    np.testing.assert_array_equal(end["w"], [-6, 3])
+
+
+@pytest.mark.parametrize("params", [[0.5, 0.6], [-0.5, 1.5], 1.0, [np.nan, 1.0]])
+def test_parameters_off_the_simplex_are_refused(params):
+    with pytest.raises(ValueError, match="sum to `total`"):
+        jp.mirror_descent(jp.Exponential(), 0.1).init(jnp.array(params))
