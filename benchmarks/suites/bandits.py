@@ -28,10 +28,10 @@ PRESETS = {
 
 # Arms, runs, rounds, and the speed-up wanted over Numba.
 SIZES = [
-    (10, 1024, 2000, 2),
+    (10, 1024, 3000, 2),
     (2, 1024, 4000, 2),
-    (100, 256, 1000, 1),
-    (1000, 64, 500, 1),
+    (100, 1024, 500, 1),
+    (1000, 512, 150, 1),
     (10, 1, 300_000, 0.5),
 ]
 
@@ -77,4 +77,5 @@ def cases(quick):
             if size[0] > PRESETS[name]().plays:
                 yield case(name, *size)
     yield case("tsallis_inf", 10, 65536, 200, 2)
-    yield case("tsallis_inf", 10, 1024, 3000, 15, "vmap of scan")
+    yield case("tsallis_inf", 1000, 64, 1000, 1)
+    yield case("tsallis_inf", 10, 1024, 10_000, 15, "vmap of scan")

@@ -35,8 +35,8 @@ def layout_for(lanes: int, arms: int, workers: int, on_cpu: bool) -> Layout:
     if lanes <= (4 if arms <= 32 else 16 if arms <= 512 else 32):
         return Layout(workers, each, 1)
     # LLVM unrolls a shorter loop than 32 instead of vectorising it.
-    tiles = math.ceil(each / (128 if arms <= 32 else 64 if arms <= 256 else 32))
-    return Layout(workers, tiles, 32 * math.ceil(each / tiles / 32))
+    tiles = math.ceil(each / (128 if arms <= 32 else 64 if arms <= 256 else 48))
+    return Layout(workers, tiles, max(16 * math.ceil(each / tiles / 16), 32))
 
 
 def checkpoints_for(checkpoints: ArrayLike, rounds: int) -> Int[np.ndarray, " checkpoints"]:

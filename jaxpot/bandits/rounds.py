@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float, Int, UInt32
 from jaxpot.bandits import noise
 from jaxpot.bandits.environments import Environment, Instances, Oblivious
 from jaxpot.online import sampling
-from jaxpot.online.arms import PerArm, PerRun, Sum, indicator, least, total
+from jaxpot.online.arms import PerArm, PerRun, Sum, indicator, least, stored, total
 from jaxpot.online.learner import INF, Belief, LearnerState
 
 
@@ -92,8 +92,8 @@ def round_function(
 
     def play(runs: Runs, rounds: Array) -> tuple[Runs, Played]:
         t, finite = rounds + 1, runs.losses_finite
-        bits = noise.words(tile.key, t, sampling.WORDS + words)
-        own_bits, loss_bits = bits[: sampling.WORDS], bits[sampling.WORDS :]
+        own_bits = stored(noise.threefry(tile.key, t, 2**31))
+        loss_bits = noise.words(tile.key, t, words)
         if source is None:
             losses, means = each_run(lambda state, bits: _losses(environment, state, t, bits))(
                 runs.environment, loss_bits
@@ -122,7 +122,8 @@ def round_function(
         if source is None:
             seen = (chosen[0], suffered[0]) if plays == 1 else (chosen, suffered)
             world = each_run(environment.update)(world, *seen)
-        runs = Runs(belief, world, runs.regret.add(regret), runs.counts + played, finite)
+        counts = jnp.where(played, runs.counts + 1, runs.counts)
+        runs = Runs(belief, world, runs.regret.add(regret), counts, finite)
         return runs, (chosen, suffered)
 
     return play

@@ -69,18 +69,18 @@ def simulate(
     mesh: Mesh | None = None,
     progress: bool | None = None,
 ) -> Simulation:
-    r"""Play independent runs, and report $\sum_t \langle w_t, \mu_t \rangle - \min_i \sum_t \mu_{t,i}$.
+    r"""Play independent runs, and report their pseudo-regret.
 
-    That is the pseudo-regret, for the sampling laws w and the mean losses $\mu$. With m plays, the
-    comparison is with the best m arms. It works under `jit` and `vmap`, and with full information
-    under `grad`.
+    That is $\sum_t \langle w_t, \mu_t \rangle - \min_i \sum_t \mu_{t,i}$, for the sampling laws w
+    and the mean losses $\mu$. With m plays, the comparison is with the best m arms. It works under
+    `jit` and `vmap`, and with full information under `grad`.
 
     Args:
         learner: a preset such as `tsallis_inf()`, or any `INF`.
         environment: the source of losses. A batch of instances adds leading axes to the result.
         rounds: how many rounds to play in this call.
         runs: how many runs to play on each instance; 1 by default.
-        key: decides every run. A run does not depend on how many others there are.
+        key: decides every run. A run's random numbers do not depend on how many others there are.
         checkpoints: how many evenly spaced rounds to report at, or a list of rounds, counted from
             the start of this call. The last round is always reported.
         record: whether to keep the arms and losses of every round.

@@ -259,8 +259,8 @@ _law = eqx.filter_jit(INF.law)
 
 @eqx.filter_jit
 def _sample(learner: INF, state: LearnerState, key: PRNGKeyArray) -> Array:
-    bits = jax.random.bits(key, (sampling.WORDS,), jnp.uint32)
-    arms = sampling.draw(learner.law(state), learner.plays, bits)
+    first, second = jax.random.bits(key, (2,), jnp.uint32)
+    arms = sampling.draw(learner.law(state), learner.plays, (first, second))
     return arms[0] if learner.plays == 1 else jnp.sort(arms)
 
 

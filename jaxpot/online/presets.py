@@ -113,7 +113,7 @@ def putta_agrawal(option: int = 1) -> INF:
 
 
 def osmd(plays: int, *, lazy: bool = False, learning_rate: ScheduleLike | None = None) -> INF:
-    r"""Mirror descent on sets of `plays` arms (Audibert et al. 2014), at the rate $\sqrt{8 / T}$."""
+    r"""Mirror descent on `plays` arms at once (Audibert et al. 2014), at rate $\sqrt{8 / T}$."""
     rate = _given(learning_rate, Tuned(_poly_rate))
     return INF(Tsallis(0.5), rate, aggregator=OMD(lazy), plays=plays)
 

@@ -13,11 +13,11 @@ from jaxtyping import Array, Int, UInt32
 
 from jaxpot.online.arms import UNROLLED, PerArm, block_count, numbered, stored, total
 
-WORDS = 2
+Words = tuple[UInt32[Array, "*runs"], UInt32[Array, "*runs"]]
 _TICKETS = 2**30
 
 
-def draw(law: PerArm, plays: int, bits: UInt32[Array, "2 *runs"]) -> Int[Array, "plays *runs"]:
+def draw(law: PerArm, plays: int, bits: Words) -> Int[Array, "plays *runs"]:
     """Distinct arms, with the inclusion probabilities `law`, which sum to `plays`.
 
     This is systematic sampling: the tickets lie on a circle, and those drawn are evenly spaced.
@@ -60,7 +60,7 @@ def _tickets_within_spacing(law: PerArm, plays: int, dither: Array) -> Array:
     return jnp.where(certain, stored(spacing), tickets)
 
 
-def _uniform_below(count: Array, bits: Array) -> Array:
+def _uniform_below(count: Array, bits: Words) -> Array:
     """Stretch a uniform number below 2^30 to `count`, which is close to that."""
     whole = bits[0] >> 2
     part = _fraction((bits[0] & 3) << 8 | bits[1] & 255, 10)

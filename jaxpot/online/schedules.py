@@ -80,7 +80,7 @@ def _require_potential(round: Round, kind: type, name: str) -> None:
 
 @final
 class AdaHedgeRate(Schedule):
-    r"""$\ln K / D$, where D adds up $\langle p, \ell \rangle + \ln(\sum p_i e^{-\eta \ell_i}) / \eta$.
+    r"""$\ln K / D$, where D sums $\langle p, \ell \rangle + \ln(\sum p e^{-\eta \ell}) / \eta$.
 
     While D is 0, all arms are tied, and the rate has no effect.
     """
