@@ -59,7 +59,7 @@ def _call(
     environment: Environment,
     horizon: Array | None,
     tiles: Tile,
-    lengths: Int[Array, " pieces"],
+    lengths: Int[Array | np.ndarray, " pieces"],
     mode: Mode,
 ) -> tuple[Tile, Any]:
     """The tiles after these pieces, with the regret after each and the plays within each."""
@@ -74,7 +74,7 @@ def _call(
             runs, played = in_one_kernel(loop, *arguments) if mode.on_cpu else loop(*arguments)
             return (runs, carry[1] + length), (regret_of(runs, environment, learner.plays), played)
 
-        (runs, rounds), report = lax.scan(piece, (tile.runs, tile.rounds), lengths)
+        (runs, rounds), report = lax.scan(piece, (tile.runs, tile.rounds), jnp.asarray(lengths))
         return Tile(runs, rounds, tile.key, tile.instances), report
 
     def through_tiles(tiles: Tile) -> tuple[Tile, Any]:

@@ -10,6 +10,7 @@ from typing import Any
 
 import equinox as eqx
 import jax
+from jax.core import eval_jaxpr
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend import core
 
@@ -43,7 +44,7 @@ def in_one_kernel(loop: Callable, *arguments: Any) -> Any:
 
     def plain(inputs: list) -> list:
         closure = len(traced.consts)
-        return jax.core.eval_jaxpr(traced.jaxpr, inputs[:closure], *inputs[closure:])
+        return eval_jaxpr(traced.jaxpr, inputs[:closure], *inputs[closure:])
 
     @eqx.filter_custom_jvp
     def fused(inputs: list) -> list:

@@ -250,12 +250,12 @@ def _started(
 @eqx.filter_jit
 def _join(
     learner: INF,
-    horizon: Array,
+    horizon: Any,
     shares: list[Tile],
     reports: list[list[Any]],
-    places: Int[Array, " checkpoints"],
-    steps: Int[Array, " rounds"] | None,
-    marks: Int[Array, " checkpoints"],
+    places: Int[np.ndarray, " checkpoints"],
+    steps: Int[np.ndarray, " rounds"] | None,
+    marks: Int[np.ndarray, " checkpoints"],
     shape: tuple[int, ...],
 ) -> tuple[Simulation, Bool[Array, ""], Bool[Array, ""]]:
     """The result, whether every loss was finite, and whether every learner is sound."""

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
 PerArm = Float[Array, "arms *runs"]
@@ -56,7 +57,7 @@ def least(x: PerArm) -> PerRun:
     return stored(_fold(lambda a, b: jnp.where(a < b, a, b), x))
 
 
-def numbered(count: int, runs: tuple[int, ...], dtype: type = jnp.int32) -> Array:
+def numbered(count: int, runs: tuple[int, ...], dtype: DTypeLike = jnp.int32) -> Array:
     """0, 1, ... along axis 0, for every run."""
     return lax.broadcasted_iota(dtype, (count, *runs), 0)
 

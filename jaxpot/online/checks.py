@@ -6,12 +6,14 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import Tracer
+from jaxtyping import Array
 
 T = TypeVar("T")
 
 
 def is_traced(tree: Any) -> bool:
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+    return any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(tree))
 
 
 def require(value: T, holds: Any, message: str) -> T:
@@ -23,9 +25,10 @@ def require(value: T, holds: Any, message: str) -> T:
     return value
 
 
-def floats(value: Any) -> Any:
+def floats(value: Any) -> Array:
     """As an array of the default float type. Concrete values stay so, to be checked at once."""
-    return (jnp if is_traced(value) else np).asarray(value, jnp.result_type(float))
+    library: Any = jnp if is_traced(value) else np
+    return library.asarray(value, jnp.result_type(float))
 
 
 def count(value: Any, name: str, most: int = 2**31 - 1) -> int:

@@ -75,8 +75,8 @@ def mirror_descent(
         # A dense potential's exact 0 stays 0, though its gradient may be infinite.
         y = scores - (rate * jnp.where(scores > -jnp.inf, gradient, 0)).astype(scores.dtype)
         y -= jax.lax.stop_gradient(y.max(axis, keepdims=True))
-        low = lowest_score(potential) if floor is None else potential.inverse(floor)
-        high = None if cap is None else potential.inverse(cap)
+        low = lowest_score(potential) if floor is None else potential.inverse(jnp.asarray(floor))
+        high = None if cap is None else potential.inverse(jnp.asarray(cap))
         u = jnp.clip(y + jnp.expand_dims(potential.normalizer(y, **options), axis), low, high)
         return (potential.probabilities(y, **options) - wide).astype(p.dtype), u.astype(y.dtype)
 

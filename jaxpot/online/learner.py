@@ -137,9 +137,9 @@ class INF(eqx.Module):
         if loss.shape != shape:
             whose = "every arm" if self.estimator.sees_all else "each arm played"
             raise ValueError(f"`loss` must have shape {shape}, for {whose}, not {loss.shape}.")
-        played = None
+        played: Any = None
         if not self.estimator.sees_all:
-            played = (jnp if is_traced(arm) else np).asarray(arm)  # pyright: ignore
+            played = (jnp if is_traced(arm) else np).asarray(arm)  # pyright: ignore[reportArgumentType]
             if played.shape != shape or played.dtype.kind not in "iu":
                 raise ValueError(f"`arm` must be integers of shape {shape}, not {arm!r}.")
         state, valid = _update(self, state, played, loss)
@@ -148,8 +148,9 @@ class INF(eqx.Module):
             f"`arm` must hold distinct arms from 0 to {arms - 1}, each of probability above 0.",
             NOT_FINITE,
         )
+        verdicts = valid if is_traced(valid) else np.asarray(valid)
         # In this order, because each fault brings on those after it.
-        for holds, message in zip(valid if is_traced(valid) else np.asarray(valid), messages):  # noqa: B905
+        for holds, message in zip(verdicts, messages, strict=True):
             state = require(state, holds, message)
         return state
 
@@ -204,7 +205,7 @@ class INF(eqx.Module):
             start -= self.aggregator.scores(parts[0].unmoved, rate)
         scores = self.aggregator.scores(parts[0], rate)
         p, normalizer = project(round, scores, start if warm else None)
-        return LearnerState(rounds, horizon, Belief(*parts, p, normalizer))
+        return LearnerState(rounds, horizon, Belief(parts[0], parts[1], parts[2], p, normalizer))
 
     def _round(self, rounds: Array, horizon: Array | None, arms: int) -> Round:
         return Round(rounds + 1, horizon, arms, self.plays, self.potential, self.floor)
@@ -265,9 +266,7 @@ def _sample(learner: INF, state: LearnerState, key: PRNGKeyArray) -> Array:
 
 
 @eqx.filter_jit
-def _update(
-    learner: INF, state: LearnerState, arm: Array | None, loss: Array
-) -> tuple[LearnerState, Array]:
+def _update(learner: INF, state: LearnerState, arm: Any, loss: Array) -> tuple[LearnerState, Array]:
     if arm is None:
         played, losses, possible = jnp.ones(state.arms, bool), loss, True
     else:

@@ -52,7 +52,7 @@ class Anytime(Schedule):
     """`scale * formula(arms, t)`, for the round t from 1. By default, `scale / sqrt(t)`."""
 
     broadcasts: ClassVar[bool] = True
-    scale: ArrayLike = eqx.field(default=1.0, converter=floats)
+    scale: Any = eqx.field(default=1.0, converter=floats)
     formula: Callable[[int, Array], Array] | None = None
 
     def value(self, state: None, round: Round) -> PerRun:
