@@ -20,7 +20,7 @@ def require(value: T, holds: Any, message: str) -> T:
     """Return `value` if all of `holds` is true, and raise otherwise."""
     if is_traced(holds):
         return eqx.error_if(value, ~jnp.all(holds), message)
-    if not np.all(holds):
+    if not np.asarray(holds).all():
         raise ValueError(message)
     return value
 
