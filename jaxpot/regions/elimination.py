@@ -32,7 +32,7 @@ class JunctionTree(NamedTuple):
     """Maximal cliques, children first. Variables with one state are in none.
 
     A set of variables that lies in a clique lies in the one that sums the earliest of them.
-    `entries` counts all the tables, and `memory` the bytes that inference holds at once.
+    `entries` counts all the tables, and `memory` bounds the bytes that inference holds at once.
     """
 
     order: list[int]
@@ -103,13 +103,16 @@ def _cheapest_tree(graph: _Graph, memory: float) -> JunctionTree | None:
         tree = _cheapest_tree(graph.within(part), memory)
         if tree is None or tree.memory > memory:
             return None
-    best, links = None, 0
+    best, links, costs = None, 0, set()
     for run, order in enumerate(_min_fill_orders(graph, _MAX_RUNS, shallow=True)):
         trees = [best, _tree(graph, order)]
         links += _links(trees[-1]) if trees[-1] else _MAX_LINKS
         if run == 0 and (not trees[-1] or trees[-1].entries > _TINY * len(order)):
             trees.append(_tree(graph, banded.tolist()))
         best = min(filter(None, trees), key=lambda tree: tree.memory, default=None)
+        costs.add(trees[1].entries if trees[1] else 0)
+        if run == 3 and len(costs) == 1:  # The graph is so regular that ties do not matter.
+            break
         # Search for about as long as the sums will take, and not for a tree that is out of reach.
         if not best or best.memory > memory * 2 ** (24 / (1 + run) + 4) or links > _MAX_LINKS:
             break
@@ -218,7 +221,7 @@ def _tree(graph: _Graph, order: list[int]) -> JunctionTree | None:
             widest_child[later[0]] = max(widest_child.get(later[0], (0, 0)), (len(later), variable))
     tables = [math.prod(states[a] for a in variables) for variables, _ in cliques.values()]
     messages = [math.prod(states[a] for a in members[k:]) for members, k in cliques.values()]
-    # Every table is kept, beside the messages and the work on the largest table.
+    # At worst every table is kept, beside the messages and the work on the largest table.
     memory = 8 * (sum(tables) + sum(messages) + 3 * max(tables, default=0) // 2)
     return JunctionTree(order, list(cliques.values()), sum(tables), memory)
 

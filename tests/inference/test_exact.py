@@ -118,7 +118,10 @@ def test_nested_batches_of_beta_and_evidence(piece, monkeypatch):
         assert_solves(member, observed, betas[column], 1e-5)
 
 
-def test_large_tables_in_a_batch_give_the_covariance(float64):
+@pytest.mark.parametrize("kept", [0, 2**22])
+def test_large_tables_in_a_batch_give_the_covariance(float64, monkeypatch, kept):
+    monkeypatch.setattr(passes, "_ALWAYS_KEPT", kept)
+    monkeypatch.setattr(passes, "_KEPT_ENTRIES", kept)
     random = np.random.default_rng(0)
     scopes = [np.array([random.permutation(15)[:13] for _ in range(3)])]
     energies, directions = random.normal(size=(3, *[2] * 13)), random.normal(size=(2, 3, *[2] * 13))
@@ -132,6 +135,20 @@ def test_large_tables_in_a_batch_give_the_covariance(float64):
         pairs = zip(direction, scopes[0], strict=True)
         change = joint * sum(extend(table, list(scope), range(15)) for table, scope in pairs)
         assert found == pytest.approx(joint[0].sum() * change.sum() - change[0].sum())
+
+
+def test_large_messages_that_share_their_variables(float64):
+    edges = np.indices((12, 14)).reshape(2, -1).T + [0, 12]
+    couplings = 0.3 * np.random.default_rng(0).normal(size=(12, 14))
+    scopes, states, energies = jp.ising(edges, couplings.ravel())
+    graph, fields = jp.RegionGraph(scopes, states), (1 - 2 * np.indices([2] * 12)).T @ couplings
+
+    def closed_form(beta):
+        return jax.nn.logsumexp(jnp.log(2 * jnp.cosh(beta * fields)).sum(axis=-1))
+
+    curvature = jax.hessian(lambda beta: jp.exact(graph, energies, beta).log_partition)
+    assert jax.jit(curvature)(1.0) == pytest.approx(jax.jit(jax.hessian(closed_form))(1.0))
+    assert jp.most_probable(graph, energies).energy == pytest.approx(-abs(fields).sum(-1).max())
 
 
 def test_beta_zero_counts_the_allowed_states():

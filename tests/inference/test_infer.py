@@ -8,7 +8,7 @@ import pytest
 
 import jaxpot as jp
 from jaxpot.inference import automatic
-from jaxpot.inference.junction import plan, tables
+from jaxpot.inference.junction import passes, plan, tables
 from tests.inference.awkward import assert_solves, law, random_model, spin_glass
 from tests.inference.by_hand import grouped
 
@@ -30,6 +30,8 @@ def test_random_models_equal_enumeration(scale, zeros):
 
 def test_the_paths_for_large_tables_on_small_ones(monkeypatch):
     monkeypatch.setattr(plan, "_LARGE", 4)
+    monkeypatch.setattr(passes, "_ALWAYS_KEPT", 4)
+    monkeypatch.setattr(passes, "_KEPT_ENTRIES", 10)
     monkeypatch.setattr(tables, "_SMALL", 4)
     monkeypatch.setattr(tables, "_INNER_LOOP", 4)
     monkeypatch.setattr(tables, "_tail_start", tables._tail_start.__wrapped__)

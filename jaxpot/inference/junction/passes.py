@@ -15,6 +15,8 @@ Vectors = Float[np.ndarray, "entry batch"]
 Table = Float[np.ndarray, "summed rest batch"]
 
 _BATCH_MEMORY = 2**25  # A batch is cut into pieces that stay in the cache.
+# Beyond these, computing a table again costs less than the fresh memory to keep it.
+_ALWAYS_KEPT, _KEPT_ENTRIES = 2**13, 2**22
 _LOWEST = np.finfo(np.float64).min
 
 
@@ -33,13 +35,17 @@ def sum_product(
         part = slice(start, start + step)
         pieces = [operand[:, part] if operand.shape[1] > 1 else operand for operand in operands]
         buffers = _buffers(plan, *pieces)
-        conditionals = [_send_up(stage, buffers) for stage in plan.stages]
+        kept, room = [], _KEPT_ENTRIES
+        for stage in plan.stages:
+            kept.append(_send_up(stage, buffers))
+            if (size := kept[-1][0].size) > _ALWAYS_KEPT and (room := room - size) < 0:
+                kept[-1] = None
         log_partition[part] = buffers[-1][-1]
         # On the way down, each table of a buffer is replaced by its marginal.
         for subset, buffer in enumerate(buffers):
             buffer[-1] = subset == 0
         for stage in reversed(plan.stages):
-            _send_down(stage, buffers, conditionals.pop())
+            _send_down(stage, buffers, kept.pop() or _condition(stage, buffers)[0])
         marginals[:, part] = buffers[-1][: len(log_weights)]
     return log_partition, marginals
 
@@ -59,7 +65,7 @@ def max_product(
     best = []
     for stage in plan.stages:
         table = _assemble(stage, buffer)
-        buffer[stage.messages] = table.max(axis=0)
+        buffer[stage.messages] += table.max(axis=0)
         best.append(table.argmax(axis=0)[:, 0])
     return float(buffer[-1, 0]), _trace_back(plan, 1, lambda rest: best.pop()[rest])[0]
 
@@ -128,27 +134,37 @@ def _distribute(term: Term | Sum, joint: np.ndarray, buffer: Vectors) -> None:
 
 
 def _send_up(stage: Stage, buffers: Sequence[Vectors]) -> list[Table]:
-    """Write the messages m = ln Σ exp z, and give the conditional laws c = exp(z - m)."""
+    """Add a stage's messages to the buffers, and give its conditional laws."""
+    conditionals, (peak, total), changes = _condition(stage, buffers)
     with np.errstate(over="ignore", divide="ignore"):
+        peak += np.log(total, out=total)
+        for buffer, message in zip(buffers, [peak, *changes], strict=True):
+            buffer[stage.messages] += message
+    return conditionals
+
+
+def _condition(
+    stage: Stage, buffers: Sequence[Vectors]
+) -> tuple[list[Table], tuple[Vectors, Vectors], list[Vectors]]:
+    """The laws c = exp(z - m) and their derivatives; m = peak + ln total; and m's derivatives."""
+    with np.errstate(over="ignore"):
         table = _assemble(stage, buffers[0])
         peak = np.maximum.reduce(table, initial=_LOWEST)
         table -= peak
-        total = np.add.reduce(np.exp(table, out=table))
-        message = np.log(total, out=buffers[0][stage.messages])
-        message += peak
-    table /= np.maximum(total, 1, out=total)  # The peak counts 1, unless all is forbidden.
+    total = np.add.reduce(np.exp(table, out=table))
+    table /= np.maximum(total, 1)  # The peak counts 1, unless all is forbidden.
     # Along one direction, m' = Σ c z' and c' = c (z' - m'). Leibniz's rule gives the others.
-    conditionals, centred = [table], {}
+    conditionals, changes, centred = [table], [], {}
     for subset in range(1, len(buffers)):
         change = _assemble(stage, buffers[subset])
         splits = [(part, subset - part) for part in _subsets(subset & (subset - 1)) if part]
         derivative = sum((conditionals[a] * centred[b] for a, b in splits), table * change)
-        message = np.add.reduce(derivative, out=buffers[subset][stage.messages])
-        derivative -= table * message
+        changes.append(np.add.reduce(derivative))
+        derivative -= table * changes[-1]
         conditionals.append(derivative)
         if subset < len(buffers) - 1:
-            centred[subset] = change - message
-    return conditionals
+            centred[subset] = change - changes[-1]
+    return conditionals, (peak, total), changes
 
 
 def _send_down(stage: Stage, buffers: Sequence[Vectors], conditionals: list[Table]) -> None:

@@ -97,6 +97,7 @@ def plan_for(structure: Structure, memory: float = MEMORY) -> Plan:
         height[parent] = max(height[parent], height[number] + 1)
 
     states, stages, end = structure.states.tolist(), [], flat.size(structure)
+    places: dict[tuple[int, ...] | None, slice] = {}
     for level in range(len(levels)):
         alike = defaultdict(list)
         for number in levels[level]:
@@ -107,11 +108,15 @@ def plan_for(structure: Structure, memory: float = MEMORY) -> Plan:
             axes = tuple(axes for axes, _ in placed)
             alike[shape, summed, axes, apart].append((members, [table for _, table in placed]))
         for (shape, summed, axes, _), group in alike.items():
-            strides = flat.strides((*shape[summed:], len(group)))[:-1]
-            for column, (members, _) in enumerate(group):
-                message = _Table(members[summed:], end + column, strides, True)
-                inputs[home(message.variables)].append(message)
-            messages = slice(end, end := end + math.prod(shape[summed:]) * len(group))
+            size, *strides = flat.strides((1, *shape[summed:], len(group)))[:-1]
+            # Large messages on the same variables are added up in one place.
+            separator = group[0][0][summed:] if len(group) == 1 and size >= _LARGE else None
+            if separator is None or separator not in places:
+                for column, (members, _) in enumerate(group):
+                    message = _Table(members[summed:], end + column, tuple(strides), True)
+                    inputs[home(message.variables)].append(message)
+                places[separator] = slice(end, end := end + size)
+            messages = places[separator]
             variables = np.array([members for members, _ in group], int).T
             terms = _terms(shape, axes, [tables for _, tables in group])
             stages.append(Stage(variables, (*shape, len(group)), summed, terms, messages))
