@@ -39,7 +39,7 @@ def sum_product(
         for stage in plan.stages:
             kept.append(_send_up(stage, buffers))
             if (size := kept[-1][0].size) > _ALWAYS_KEPT and (room := room - size) < 0:
-                kept[-1] = None
+                kept[-1].clear()
         log_partition[part] = buffers[-1][-1]
         # On the way down, each table of a buffer is replaced by its marginal.
         for subset, buffer in enumerate(buffers):
