@@ -1,6 +1,7 @@
 """Potentials, their normaliser and its derivative rules."""
 
-from jaxpot.simplex.families import Exponential, LogBarrier, Tsallis
+from jaxpot.simplex.families import Hybrid, LogBarrier
 from jaxpot.simplex.potential import Potential
+from jaxpot.simplex.tsallis import Exponential, LearnedTsallis, Tsallis
 
-__all__ = ["Exponential", "LogBarrier", "Potential", "Tsallis"]
+__all__ = ["Exponential", "Hybrid", "LearnedTsallis", "LogBarrier", "Potential", "Tsallis"]

@@ -3,28 +3,68 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float
 
 Batch = Float[Array, "*batch"]
+Flags = Bool[Array, "*batch"]
 
 # After this many steps, every other step halves the number of floats in the bracket.
 _PATIENCE = 24
 
 
 class Root(NamedTuple):
-    """A root, and a bracket around it.
+    """A root, and where the function was evaluated around it.
 
-    Where `converged` is false, no float gives the total: `lower` and `upper` are then adjacent
-    floats on either side of the root, or `value` is NaN because an input was.
+    Where `converged` is true, `lower` and `upper` both hold the last point evaluated, and `value`
+    is one Newton step further. Elsewhere no float is close enough: they are adjacent floats on
+    either side of the root, or NaN because an input was.
     """
 
     value: Batch
     lower: Batch
     upper: Batch
-    converged: Bool[Array, "*batch"]
+    converged: Flags
+
+
+def find_root(
+    probe: Callable[[Batch], tuple[Flags, Flags, Batch]],
+    lower: ArrayLike,
+    upper: ArrayLike,
+    start: Batch,
+    *,
+    unrolled: int = 0,
+) -> Root:
+    """Follow Newton's iterates while they stay in the bracket, and bisect when they do not.
+
+    `probe(x)` says whether `x` is below the root and whether it is close enough, and gives the
+    next iterate. The search always ends, at a close point or at two adjacent floats.
+    """
+    lower, upper = (jnp.full_like(start, end) for end in (lower, upper))
+
+    def advance(state: tuple) -> tuple:
+        (x, lower, upper, _), done, count = state
+        below, close, newton = probe(x)
+        low, high = jnp.where(below, x, lower), jnp.where(below, upper, x)
+        # A step too small to move x would stall; the next float makes the bracket close instead.
+        moved = jnp.where(newton == x, _from_rank(_rank(x) + jnp.where(below, 1, -1)), newton)
+        halve = (count >= _PATIENCE) & (count % 2 == 1)
+        middle = _middle(low, high, by_rank=halve)
+        following = jnp.where((low < moved) & (moved < high) & ~halve, moved, middle)
+        stop = close | ~((low < middle) & (middle < high))
+        last = jnp.where((low <= newton) & (newton <= high), newton, x)
+        ends = (jnp.where(close, x, end) for end in (low, high))
+        root = jnp.where(stop, last, following), *ends, close
+        # Finished entries stay as they are, so that a result does not depend on its batch.
+        kept = (jnp.where(done, old, new) for old, new in zip(state[0], root, strict=True))
+        return Root(*kept), done | stop, count + 1
+
+    unset = jnp.zeros_like(start, bool)
+    state = Root(jnp.clip(start, lower, upper), lower, upper, unset), unset, jnp.int32(0)
+    for _ in range(unrolled):
+        state = advance(state)
+    return lax.while_loop(lambda state: ~jnp.all(state[1]), advance, state)[0]
 
 
 def plain_step(mass: Batch, slope: Batch, total: ArrayLike) -> Batch:
@@ -45,7 +85,7 @@ def bracketed_newton(
 ) -> Root:
     """Solve `mass(x) = total` for an increasing `mass`, entry by entry over a batch.
 
-    It always ends, at a root or at two adjacent floats. It has no derivative of its own.
+    It knows nothing of how the terms of the mass are laid out, and has no derivative of its own.
 
     Args:
         mass_and_slope: gives the mass and its derivative at `x`. A NaN mass counts as too large.
@@ -63,49 +103,31 @@ def bracketed_newton(
     >>> print(root.value)
     2.0
     """
-    if tolerance is None:
-        tolerance = 4 * jnp.finfo(start.dtype).eps * jnp.abs(total)
-    lower, upper = (jnp.full_like(start, end) for end in (lower, upper))
+    enough = 4 * jnp.finfo(start.dtype).eps * jnp.abs(total) if tolerance is None else tolerance
 
-    def advance(state: tuple) -> tuple:
-        (x, lower, upper, converged), done, count = state
+    def probe(x: Batch) -> tuple[Flags, Flags, Batch]:
         mass, slope = mass_and_slope(x)
-        below, close = mass < total, jnp.abs(mass - total) <= tolerance
-        low, high = jnp.where(below, x, lower), jnp.where(below, upper, x)
-        newton = x - step(mass, slope, total)
-        # A step too small to move x would stall; the next float makes the bracket close instead.
-        moved = jnp.where(newton == x, _from_rank(_rank(x) + jnp.where(below, 1, -1)), newton)
-        halve = (count >= _PATIENCE) & (count % 2 == 1)
-        middle = _middle(low, high, by_rank=halve)
-        following = jnp.where((low < moved) & (moved < high) & ~halve, moved, middle)
-        stop = close | ~((low < middle) & (middle < high))
-        last = jnp.where((low <= newton) & (newton <= high), newton, x)
-        root = Root(jnp.where(stop, last, following), low, high, close)
-        # Finished entries stay as they are, so that a result does not depend on its batch.
-        kept = (jnp.where(done, old, new) for old, new in zip(state[0], root, strict=True))
-        return Root(*kept), done | stop, count + 1
+        return mass < total, jnp.abs(mass - total) <= enough, x - step(mass, slope, total)
 
-    unset = jnp.zeros_like(start, bool)
-    state = Root(jnp.clip(start, lower, upper), lower, upper, unset), unset, jnp.int32(0)
-    for _ in range(unrolled):
-        state = advance(state)
-    return lax.while_loop(lambda state: ~jnp.all(state[1]), advance, state)[0]
+    return find_root(probe, lower, upper, start, unrolled=unrolled)
 
 
-def _middle(low: Batch, high: Batch, by_rank: Bool[Array, ""]) -> Batch:
+def _middle(low: Batch, high: Batch, by_rank: Flags) -> Batch:
     """A float strictly between the two, if there is one."""
     mean = low / 2 + high / 2
     a, b = _rank(low), _rank(high)
     median = _from_rank((a >> 1) + (b >> 1) + (a & b & 1))
-    return jnp.where((low < mean) & (mean < high) & ~by_rank, mean, median)
+    # Across zero, the median float would be a needlessly tiny one.
+    by_value = (low <= 0) & (high >= 0) & (low < mean) & (mean < high) & ~by_rank
+    return jnp.where(by_value, mean, median)
 
 
 def _rank(x: Batch) -> Array:
     """Number the floats in order, with 0 at zero."""
-    bits = jax.lax.bitcast_convert_type(x, f"int{8 * x.dtype.itemsize}")
+    bits = lax.bitcast_convert_type(x, f"int{8 * x.dtype.itemsize}")
     return jnp.where(bits < 0, jnp.iinfo(bits.dtype).min - bits, bits)
 
 
 def _from_rank(rank: Array) -> Batch:
     bits = jnp.where(rank < 0, jnp.iinfo(rank.dtype).min - rank, rank)
-    return jax.lax.bitcast_convert_type(bits, f"float{8 * rank.dtype.itemsize}")
+    return lax.bitcast_convert_type(bits, f"float{8 * rank.dtype.itemsize}")

@@ -1,90 +1,254 @@
-"""The base class of the potentials."""
+"""The base class of the potentials, with every public method."""
 
 import math
+from collections.abc import Callable
+from typing import Any, Unpack
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
+from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
-from jaxpot.simplex.newton import bracketed_newton
-
-
-def _with_slope(function, x):
-    return jax.jvp(function, (x,), (jnp.ones_like(x),))
-
-
-def _implicit(function, solve, value):
-    root = jax.lax.stop_gradient(solve(jax.lax.stop_gradient(value)))
-    at, slope = _with_slope(function, root)
-    drift = (value - at) / jax.lax.stop_gradient(slope)
-    drift = jnp.where(jnp.isfinite(drift), drift, 0)
-    return root + (drift - jax.lax.stop_gradient(drift))
+from jaxpot.simplex import derived, implicit, losses
+from jaxpot.simplex.rows import (
+    Entries,
+    Options,
+    Rows,
+    Solved,
+    as_float,
+    broadcasts,
+    checked_rows,
+    feasible,
+    require,
+)
+from jaxpot.simplex.solve import solve_rows
 
 
 class Potential(eqx.Module):
-    """An increasing function psi. Subclass it with `psi` alone or `inverse` alone."""
+    r"""An increasing function $\psi$ that turns scores into probabilities $\psi(y_i + \lambda)$.
+
+    Subclass it with `psi` alone or with `inverse` alone, acting entry by entry. The other one and
+    `primal` are then computed numerically; defining them too makes the methods faster. Set `bound`
+    if `psi` has a pole. Array fields are parameters, and receive gradients.
+
+    The methods on rows take these options, which give
+    $p_i = \mathrm{clip}(w_i \psi(y_i + \lambda), l_i, c_i)$ with $\sum_i p_i = m$:
+
+    - `axis`: the axis to normalise, the last by default.
+    - `where`: entries that are false here, or score -inf or the dtype's minimum, are left out.
+    - `prior`, `floor`, `cap`: $w$, $l$ and $c$, which broadcast to the scores.
+    - `total`: $m$, a number or one per row.
+
+    >>> class Softplus(jp.Potential):
+    ...     def psi(self, u):
+    ...         return jax.nn.softplus(u)
+    >>> print(np.round(Softplus().probabilities(jnp.zeros(4)).tolist(), 3))
+    [0.25 0.25 0.25 0.25]
+    """
+
+    def __check_init__(self) -> None:
+        if not (self._defines("psi") or self._defines("inverse")):
+            raise TypeError(f"{type(self).__name__} must define `psi` or `inverse`.")
 
     @property
-    def bound(self):
+    def bound(self) -> Any:
+        r"""The pole $a$ of $\psi$, which is defined on $(-\infty, a)$."""
         return math.inf
 
-    def psi(self, u):
-        u = jnp.asarray(u, jnp.result_type(u, 1.0))
-        frozen = jax.tree.map(lambda x: jax.lax.stop_gradient(x) if eqx.is_array(x) else x, self)
+    def psi(self, u: Entries) -> Entries:
+        r"""$\psi(u)$, entry by entry."""
+        return derived.psi_from_inverse(self, as_float(u))
 
-        def solve(u):
-            function = lambda t: _with_slope(lambda t: frozen.inverse(jnp.exp(t)), t)  # noqa: E731
-            edge = -math.log(jnp.finfo(u.dtype).tiny)
-            start = jnp.full_like(u, -1)
-            return jnp.exp(bracketed_newton(function, -edge, edge, start, total=u).value)
+    def inverse(self, z: Entries) -> Entries:
+        r"""$\psi^{-1}(z)$, entry by entry."""
+        return derived.inverse_from_psi(self, as_float(z))
 
-        return _implicit(self.inverse, solve, u)
+    def primal(self, z: Entries) -> Entries:
+        r"""$f(z) = \int_0^z \psi^{-1}$, or $\int_1^z$ if that diverges, entry by entry."""
+        if self._defines("conjugate"):
+            z = as_float(z)
+            u = self.inverse(z)
+            return jnp.where(z == 0, 0, u) * z - self.conjugate(u)
+        return derived.primal_from_inverse(self, as_float(z))
 
-    def inverse(self, z):
-        z = jnp.asarray(z, jnp.result_type(z, 1.0))
-        start = jnp.full_like(z, min(0.0, self.bound - 1))
-        return bracketed_newton(self.psi_and_slope, -jnp.inf, self.bound, start, total=z).value
+    def conjugate(self, u: Entries) -> Entries:
+        r"""$f^*(u) = u \psi(u) - f(\psi(u))$, entry by entry. Its derivative is $\psi$."""
+        z = self.psi(as_float(u))
+        empty = z == 0
+        safe = jnp.where(empty, 0.5, z)
+        value = jnp.where(empty, 0, u) * safe - self.primal(safe)
+        return jnp.where(empty, -self.primal(jnp.zeros((), z.dtype)), value)
 
-    def psi_and_slope(self, u):
-        """psi and its derivative."""
-        return _with_slope(self.psi, u)
-
-    def primal(self, z):
-        nodes, weights = np.polynomial.legendre.leggauss(32)
-        t = (nodes + 1) / 2
-        z = jnp.asarray(z)
-        return z * jnp.sum(self.inverse(z[..., None] * t**4) * 2 * t**3 * weights, -1)
-
-    def conjugate(self, u):
+    def log_psi(self, u: Entries) -> Entries:
+        r"""$\ln \psi(u)$. Define it to keep `log_probabilities` finite where $\psi$ underflows."""
         z = self.psi(u)
-        return u * z - self.primal(z)
+        return jnp.where(z == 0, -jnp.inf, jnp.log(jnp.where(z == 0, 1, z)))
 
-    def newton_step(self, mass, slope, total):
-        """What to subtract from the normaliser, given the mass and its slope there."""
+    def psi_and_slope(self, u: Entries) -> tuple[Entries, Entries]:
+        r"""$\psi(u)$ and $\psi'(u)$."""
+        return derived.with_slope(self.psi, as_float(u))
+
+    def newton_step(self, mass: Array, slope: Array, total: ArrayLike) -> Array:
+        r"""What to subtract from $\lambda$, given $\sum \psi$ and $\sum \psi'$ there."""
         return jnp.log(mass / total) * mass / slope
 
-    def _solve(self, y, axis, total, floor, cap):
-        y = jnp.asarray(y, jnp.result_type(y, 1.0))
-        top = y.max(axis, keepdims=True)
-        x, n = y - top, y.shape[axis]
+    def probabilities(self, y: ArrayLike, **options: Unpack[Options]) -> Entries:
+        r"""$P(y)_i = \psi(y_i + \lambda)$, shaped like `y`. A wholly masked row gets zeros.
 
-        def entries(shift):
-            u = x + shift
-            p, s = self.psi_and_slope(jnp.minimum(u, self.bound))
-            clipped = jnp.clip(p, floor, cap)
-            return clipped, jnp.where(clipped == p, s, 0)
+        >>> print(jp.Tsallis(2.0).probabilities(jnp.array([1.0, 0.5, -1.0])))
+        [0.75 0.25 0.  ]
+        """
+        return self._apply(_probabilities, y, options, reduces=False)
 
-        def sums(shift):
-            return tuple(term.sum(axis, keepdims=True) for term in entries(shift))
+    def log_probabilities(self, y: ArrayLike, **options: Unpack[Options]) -> Entries:
+        r"""$\ln P(y)$, finite where $P$ merely underflows. True zeros give -inf, with gradient 0.
 
-        lower = self.inverse(jnp.full_like(top, total / n))
-        upper = lower - x.min(axis, keepdims=True)
-        root = bracketed_newton(sums, lower, upper, lower, total=total, step=self.newton_step)
-        return entries(root.value)[0], (root.value - top).squeeze(axis)
+        >>> print(jp.Exponential().log_probabilities(jnp.array([0.0, -500.0])))
+        [   0. -500.]
+        """
+        return self._apply(implicit.log_probabilities, y, options, reduces=False)
 
-    def probabilities(self, y, *, axis=-1, total=1.0, floor=None, cap=None):
-        return self._solve(y, axis, total, floor, cap)[0]
+    def normalizer(self, y: ArrayLike, **options: Unpack[Options]) -> Float[Array, "*batch"]:
+        r"""The $\lambda$ of each row. It has reverse-mode derivatives and Hessians, but no `jvp`.
 
-    def normalizer(self, y, *, axis=-1, total=1.0, floor=None, cap=None):
-        return self._solve(y, axis, total, floor, cap)[1]
+        >>> print(jp.Tsallis(2.0).normalizer(jnp.array([1.0, 0.5, -1.0])))
+        -1.25
+        """
+        return self._apply(implicit.normalizer, y, options)
+
+    def dual(self, y: ArrayLike, **options: Unpack[Options]) -> Float[Array, "*batch"]:
+        r"""$D(y) = \langle y, P \rangle - F(P)$ for each row. Its gradient is $P$.
+
+        >>> print(jax.grad(jp.Tsallis(2.0).dual)(jnp.array([1.0, 0.5, -1.0])))
+        [0.75 0.25 0.  ]
+        """
+        return self._apply(losses.dual, y, options)
+
+    def loss(
+        self, y: ArrayLike, target: ArrayLike, **options: Unpack[Options]
+    ) -> Float[Array, "*batch"]:
+        r"""The Fenchel-Young loss $D(y) + F(q) - \langle y, q \rangle$, with gradient $P - q$.
+
+        `target` is a distribution $q$ with the axes of `y`, or one integer label for each row. A
+        negative label is ignored. A target with weight on a masked entry has an infinite loss.
+
+        >>> print(jp.Tsallis(2.0).loss(jnp.array([[1.0, 0.5], [1.0, 0.5]]), jnp.array([0, -1])))
+        [0.0625 0.    ]
+        """
+        y = as_float(y)
+        target = losses.checked_target(target, y.shape, options.get("axis", -1))
+        return self._apply(losses.loss, y, options, target)
+
+    def regularizer(self, p: ArrayLike, **options: Unpack[Options]) -> Float[Array, "*batch"]:
+        r"""$F(p) = \sum_i w_i f(p_i / w_i)$ for each row; `total`, `floor` and `cap` play no part.
+
+        >>> print(jp.Tsallis(2.0).regularizer(jnp.array([1.0, 0.0])))
+        -0.5
+        """
+        return self._apply(_regularizer, p, options)
+
+    def divergence(
+        self, p: ArrayLike, q: ArrayLike, **options: Unpack[Options]
+    ) -> Float[Array, "*batch"]:
+        r"""The Bregman divergence $F(p) - F(q) - \langle \nabla F(q), p - q \rangle$ of each row.
+
+        >>> print(jp.Tsallis(2.0).divergence(jnp.array([1.0, 0.0]), jnp.array([0.5, 0.5])))
+        0.25
+        """
+        p, q = as_float(p), as_float(q)
+        if not (broadcasts(p.shape, q.shape) or broadcasts(q.shape, p.shape)):
+            raise ValueError(f"`p` has shape {p.shape}, which does not fit `q`'s {q.shape}.")
+        p, q = jnp.broadcast_arrays(p.astype(jnp.result_type(p, q)), q)
+        return self._apply(losses.divergence, p, options, q)
+
+    def sample(
+        self,
+        key: PRNGKeyArray,
+        y: ArrayLike,
+        shape: tuple[int, ...] | None = None,
+        **options: Unpack[Options],
+    ) -> Int[Array, "..."]:
+        """Draw an index from each row, in proportion to $P(y)$; -1 from a masked or NaN row.
+
+        `shape` ends with the shape of the batch, as in `jax.random.categorical`.
+
+        >>> print(jp.Tsallis(2.0).sample(jax.random.key(0), jnp.array([0.0, 3.0]), (4,)))
+        [1 1 1 1]
+        """
+        rows = feasible(checked_rows(as_float(y), options))
+        return losses.sample(self._prepared(rows), rows, key, shape and tuple(shape))
+
+    def _apply(
+        self, method: Callable, y: ArrayLike, options: Options, *rest: Any, reduces: bool = True
+    ) -> Array:
+        y = as_float(y)
+        rows = feasible(checked_rows(y, options))
+        return _compiled(method, self._prepared(rows), rows, rest, reduces, y.dtype)
+
+    # What follows is how the solver sees a potential. The built-in families specialise it.
+
+    @property
+    def _known_to_increase(self) -> bool:
+        return False
+
+    @property
+    def _steep(self) -> bool:
+        """Whether the slope of psi may be unbounded at the edge of the support."""
+        return True
+
+    @property
+    def _exponential(self) -> bool:
+        """Whether psi is its own slope."""
+        return False
+
+    def _defines(self, method: str) -> bool:
+        return getattr(type(self), method) is not getattr(Potential, method)
+
+    def _prepared(self, rows: Rows) -> "Potential":
+        """This potential, checked and ready for these rows."""
+        parameters, rest = eqx.partition(self, eqx.is_inexact_array)
+        return eqx.combine(jax.tree.map(lambda x: x.astype(rows.y.dtype), parameters), rest)
+
+    def _solve(self, rows: Rows) -> Solved:
+        return solve_rows(self, rows)
+
+    def _checked(self, value: Array) -> Array:
+        """`value`, or an error if this potential is seen to decrease."""
+        if self._known_to_increase:
+            return value
+        defined = "psi" if self._defines("psi") else "inverse"
+        message = (
+            f"`{type(self).__name__}.{defined}` is not increasing. If it has a pole, set `bound`."
+        )
+        return require(value, derived.increases(self, defined, value.dtype), message)
+
+    def _slope(self, u: Entries, z: Entries) -> Entries:
+        """psi'(u), from whichever of u and z = psi(u) is handier."""
+        if self._defines("psi"):
+            return self.psi_and_slope(u)[1]
+        return 1 / derived.with_slope(self.inverse, z)[1]
+
+    def _drift(self, u: Entries, z: Entries, tangent: Any) -> tuple[Entries, Array | float]:
+        """The parameters move psi(u) by `change + lift * psi'(u)`, with one lift for a row."""
+        if self._defines("psi"):
+            return derived.parameter_tangent(lambda p: p.psi(u), self, tangent), 0.0
+        slope = self._slope(u, z)
+        z = jnp.where(slope > 0, z, 0.5)
+        return -slope * derived.parameter_tangent(lambda p: p.inverse(z), self, tangent), 0.0
+
+
+@eqx.filter_jit
+def _compiled(
+    method: Callable, potential: Potential, rows: Rows, rest: tuple, reduces: bool, dtype: Any
+) -> Array:
+    rows = eqx.tree_at(lambda rows: rows.y, rows, potential._checked(rows.y))
+    result = method(potential, rows, *rest).astype(dtype)
+    return result.squeeze(rows.axis) if reduces else result
+
+
+def _probabilities(potential: Potential, rows: Rows) -> Entries:
+    return implicit.solve(potential, rows).p
+
+
+def _regularizer(potential: Potential, rows: Rows) -> Array:
+    return implicit.regularizer(potential, rows, rows.y)

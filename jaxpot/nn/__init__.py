@@ -1,0 +1,6 @@
+"""Layers for neural networks."""
+
+from jaxpot.nn.crf import CRF
+from jaxpot.nn.dot_product import attention
+
+__all__ = ["CRF", "attention"]

@@ -1,0 +1,167 @@
+"""psi, its inverse and the primal, each computed from another where a subclass leaves it out."""
+
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool
+
+from jaxpot.simplex.newton import find_root
+from jaxpot.simplex.rows import Entries
+
+if TYPE_CHECKING:
+    from jaxpot.simplex.potential import Potential
+
+
+def with_slope(function: Callable[[Entries], Entries], x: Entries) -> tuple[Entries, Entries]:
+    return jax.jvp(function, (x,), (jnp.ones_like(x),))
+
+
+def is_zero(tangents: Any) -> bool:
+    return not jax.tree.leaves(tangents)
+
+
+def parameter_tangent(function: Callable[[Any], Array], parameters: Any, tangents: Any) -> Array:
+    """The derivative of `function` along `tangents`, in which `None` stands for zero."""
+    return eqx.filter_jvp(function, (parameters,), (tangents,))[1]
+
+
+def _broadcast(function: Callable[[Entries], Entries], x: Entries) -> Entries:
+    """Give `x` the shape and dtype that the function's parameters give its result."""
+    result = jax.eval_shape(function, x)
+    return jnp.broadcast_to(x, result.shape).astype(result.dtype)
+
+
+@eqx.filter_custom_jvp
+def psi_from_inverse(potential: "Potential", u: Entries) -> Entries:
+    u = _broadcast(potential.inverse, u)
+    info = jnp.finfo(u.dtype)
+    least, most = 4 * info.tiny, info.max / 4
+    settled = ~(u > potential.inverse(jnp.asarray(least))) | (u >= potential.bound)
+
+    def probe(z: Entries) -> tuple[Array, Array, Entries]:
+        at, slope = jax.jvp(potential.inverse, (z,), (z,))
+        close = jnp.isfinite(slope) & (jnp.abs(at - u) <= info.eps * (2 * jnp.abs(u) + slope))
+        # asinh of the inverse is nearly linear in log z, for power laws and logarithms alike.
+        far = (jnp.arcsinh(at) - jnp.arcsinh(u)) * jnp.hypot(1, at)
+        gap = jnp.where(jnp.abs(at - u) < 0.1 * (1 + jnp.abs(u)), at - u, far)
+        return at < u, close | settled, z * jnp.exp(-gap / slope)
+
+    z = find_root(probe, least, most, jnp.full_like(u, 0.25)).value
+    z = jnp.where(settled, jnp.where(u >= potential.bound, jnp.inf, 0), z)
+    return jnp.where(jnp.isnan(u), jnp.nan, z)
+
+
+@psi_from_inverse.def_jvp
+def _psi_jvp(primals: tuple, tangents: tuple) -> tuple[Entries, Entries]:
+    z = psi_from_inverse(*primals)
+    inside = (z != 0) & (z < jnp.inf)
+    return z, _root_tangent("inverse", primals[0], jnp.where(inside, z, 0.5), inside, *tangents)
+
+
+@eqx.filter_custom_jvp
+def inverse_from_psi(potential: "Potential", z: Entries) -> Entries:
+    z = _broadcast(potential.psi, z)
+    eps = jnp.finfo(z.dtype).eps
+
+    def probe(u: Entries) -> tuple[Array, Array, Entries]:
+        at, slope = potential.psi_and_slope(u)
+        close = (z > 0) & (jnp.abs(at - z) <= eps * (2 * z + jnp.abs(u) * slope)) & (at < 2 * z)
+        return at <= z, close | ~(z >= 0), u - jnp.log(at / z) * at / slope
+
+    start = jnp.full_like(z, jnp.minimum(potential.bound - 1, 0))
+    root = find_root(probe, -jnp.inf, potential.bound, start)
+    # The inverse at 0 is the edge of the support. A psi that merely underflows has none.
+    beside = potential.psi(root.upper + 0.01 * jnp.maximum(1, jnp.abs(root.upper)))
+    endless = (z == 0) & ~(beside > jnp.finfo(z.dtype).tiny ** 0.75)
+    return jnp.where(endless, -jnp.inf, jnp.where(z >= 0, root.value, jnp.nan))
+
+
+@inverse_from_psi.def_jvp
+def _inverse_jvp(primals: tuple, tangents: tuple) -> tuple[Entries, Entries]:
+    potential, z = primals
+    u = inverse_from_psi(*primals)
+    safe = jnp.where(z > 0, u, lax.stop_gradient(jnp.minimum(potential.bound - 1, 0)))
+    return u, _root_tangent("psi", potential, safe, z > 0, *tangents)
+
+
+def _root_tangent(
+    method: str, potential: "Potential", root: Entries, inside: Array, d_potential: Any, d_at: Any
+) -> Entries:
+    """The tangent of the root of `potential.method(root) = at`."""
+    slope = with_slope(getattr(potential, method), root)[1]
+    change = jnp.zeros_like(root) if d_at is None else d_at
+    if not is_zero(d_potential):
+        change -= parameter_tangent(lambda p: getattr(p, method)(root), potential, d_potential)
+    inside = inside & (slope > 0) & (slope < jnp.inf)
+    return jnp.where(inside, change, 0) * (1 / jnp.where(inside, slope, 1))
+
+
+@eqx.filter_custom_jvp
+def primal_from_inverse(potential: "Potential", z: Entries) -> Entries:
+    return _integral(potential, z)
+
+
+@primal_from_inverse.def_jvp
+def _primal_jvp(primals: tuple, tangents: tuple) -> tuple[Entries, Entries]:
+    (potential, z), (d_potential, d_z) = primals, tangents
+    value = primal_from_inverse(*primals)
+    change = jnp.zeros_like(value) if d_z is None else potential.inverse(z) * d_z
+    if not is_zero(d_potential):
+        change += parameter_tangent(lambda p: _integral(p, z), potential, d_potential)
+    return value, change
+
+
+def _integral(potential: "Potential", z: Entries) -> Entries:
+    """The integral of the inverse from 0 to z, or from 1 where that diverges.
+
+    It is a tanh-sinh rule in log z down to a tiny z, and a power law from there to 0.
+    """
+    single = z.dtype.itemsize <= 4
+    edge, spacing = (1e-18, 1 / 8) if single else (1e-60, 1 / 24)
+    grid = np.arange(-3.25, 3.25 + spacing / 2, spacing)
+    nodes = 1 / (1 + np.exp(-np.pi * np.sinh(grid)))
+    weights = spacing * np.pi * np.cosh(grid) * nodes * nodes[::-1]
+
+    def integrand(t: Array) -> Array:
+        return t * potential.inverse(t)
+
+    last = integrand(jnp.asarray(edge, z.dtype))
+    exponent = jnp.log(integrand(jnp.asarray(100 * edge, z.dtype)) / last) / math.log(100)
+    converges = exponent > 1e-3
+    tail = jnp.where(converges, last / jnp.where(converges, exponent, 1), 0)
+    positive = jnp.where(z == 0, 0.5, z)
+    span = jnp.log(positive) - jnp.where(converges, math.log(edge), 0).astype(z.dtype)
+
+    @jax.checkpoint  # pyright: ignore[reportPrivateImportUsage]
+    def add(total: Array, node: Array) -> tuple[Array, None]:
+        # Staying just short of z avoids a singularity there.
+        t = positive * jnp.exp(-span * node[0])
+        t = jnp.where(t == positive, t * (1 - jnp.finfo(z.dtype).epsneg), t)
+        return total + node[1] * integrand(t), None
+
+    rule = jnp.asarray(np.stack([nodes, weights], 1), z.dtype)
+    total, _ = lax.scan(add, jnp.zeros_like(span * last), rule)
+    return jnp.where(z == 0, jnp.where(converges, 0, jnp.inf), tail + span * total)
+
+
+@eqx.filter_jit
+def increases(potential: "Potential", defined: str, dtype: np.dtype) -> Bool[Array, ""]:
+    """Whether the method that the subclass defines increases on a fine grid."""
+    if defined == "psi":
+        grid = jnp.asarray(np.sinh(np.linspace(-12, 12, 4097)), dtype)
+    else:
+        grid = jnp.asarray(np.geomspace(1e-12, 1e4, 4097), dtype)
+
+    def at(x: Array) -> Array:
+        value = getattr(potential, defined)(x)
+        return jnp.where(x < potential.bound, value, jnp.nan) if defined == "psi" else value
+
+    values = jax.vmap(at)(grid)
+    rounding = 16 * jnp.finfo(dtype).eps * (1e-1 + jnp.abs(values[:-1]))
+    return ~jnp.any(values[1:] < values[:-1] - rounding)

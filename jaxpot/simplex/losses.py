@@ -1,0 +1,99 @@
+"""What is read off a solved row: the dual, the loss, the divergence and samples."""
+
+from typing import TYPE_CHECKING
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, ArrayLike, PRNGKeyArray
+
+from jaxpot.simplex import implicit
+from jaxpot.simplex.rows import Entries, PerRow, Rows, as_float, broadcasts, require
+
+if TYPE_CHECKING:
+    from jaxpot.simplex.potential import Potential
+
+
+def dual(potential: "Potential", rows: Rows) -> PerRow:
+    solved = implicit.solve(potential, rows)
+    origin = jnp.where(rows.sum(rows.live()) == 0, 0, solved.origin)
+    return implicit.centred_dual(potential, rows, solved) + origin * rows.mass
+
+
+def checked_target(target: ArrayLike, shape: tuple[int, ...], axis: int) -> Array:
+    """Labels as integers with the axis of the classes kept, or distributions as floats."""
+    with jax.ensure_compile_time_eval():
+        target = jnp.asarray(target)
+    if not -len(shape) <= axis < len(shape):
+        return target  # The check of the options names this fault.
+    axis %= len(shape)
+    batch, classes = shape[:axis] + shape[axis + 1 :], shape[axis]
+    if jnp.issubdtype(target.dtype, jnp.integer) and target.shape in (batch, ()):
+        with jax.ensure_compile_time_eval():
+            # A narrow integer type may be unable to hold the number of classes.
+            known = jnp.all(target <= min(classes - 1, np.iinfo(target.dtype).max))
+        target = require(target, known, f"A label is past the last of the {classes} classes.")
+        return jnp.expand_dims(jnp.broadcast_to(target, batch), axis).astype(jnp.int32)
+    along = axis - len(shape)
+    shared = jnp.issubdtype(target.dtype, jnp.floating) and target.ndim == 1 and along == -1
+    fits = broadcasts(target.shape, shape) and (target.ndim == len(shape) or shared)
+    if not (fits and target.shape[along] == classes):
+        raise ValueError(
+            f"For scores of shape {shape}, the target must be integer labels of shape {batch} or "
+            f"distributions of shape {shape}; got {target.dtype} of shape {target.shape}."
+        )
+    return as_float(target)
+
+
+def loss(potential: "Potential", rows: Rows, target: Array) -> PerRow:
+    labelled = jnp.issubdtype(target.dtype, jnp.integer)
+    hit = lax.broadcasted_iota(jnp.int32, rows.y.shape, rows.axis) == target
+    if labelled:
+        where = target >= 0 if rows.where is None else rows.where & (target >= 0)
+        rows = eqx.tree_at(lambda rows: rows.where, rows, where, is_leaf=lambda x: x is None)
+        q = jnp.where(hit, rows.mass, 0).astype(rows.y.dtype)
+    else:
+        q = target.astype(rows.y.dtype)
+    live, solved = rows.live(), implicit.solve(potential, rows)
+    x = jnp.where(live, rows.y - solved.origin, 0)
+    if labelled and rows.prior is None:
+        # Two values of f serve the whole row.
+        ends = (jnp.asarray(z, q.dtype) for z in (rows.mass, 0))
+        terms = jnp.where(hit, *(implicit.primal(potential, z) for z in ends))
+        penalty = rows.sum(jnp.where(live, terms, 0))
+    else:
+        penalty = implicit.regularizer(potential, rows, q)
+    value = implicit.centred_dual(potential, rows, solved) + penalty
+    value -= rows.sum(jnp.maximum(x, jnp.finfo(x.dtype).min) * jnp.where(live, q, 0))
+    if not labelled:
+        # Rounding in the target's sum must not be multiplied by scores of 1e8.
+        deficit = rows.mass - rows.sum(jnp.where(live, q, 0))
+        rounding = max(jnp.finfo(target.dtype).eps, 16 * jnp.finfo(x.dtype).eps) * rows.mass
+        deficit -= lax.stop_gradient(jnp.where(jnp.abs(deficit) <= rounding, deficit, 0))
+        value += solved.origin * deficit
+    value += jnp.where(rows.sum(~live & (q > 0)) > 0, jnp.inf, 0)
+    return jnp.where(rows.sum(live) == 0, 0, value)
+
+
+def divergence(potential: "Potential", rows: Rows, q: Entries) -> PerRow:
+    # An entry that is 0 in both adds nothing, even where f(0) is infinite.
+    used = rows.live() & ((rows.y != 0) | (q != 0))
+    a, b = (jnp.where(used, p.astype(rows.y.dtype) / rows.weights, 0.5) for p in (rows.y, q))
+    at_zero = potential.inverse(jnp.zeros((), b.dtype))
+    endless = (b == 0) & (at_zero == -jnp.inf)
+    b = jnp.where(endless, 0.5, b)
+    level = jnp.where(b == 0, at_zero, potential.inverse(jnp.where(b == 0, 0.5, b)))
+    terms = implicit.primal(potential, a) - implicit.primal(potential, b) - level * (a - b)
+    return rows.sum(jnp.where(used, jnp.where(endless, jnp.inf, rows.weights * terms), 0))
+
+
+@eqx.filter_jit
+def sample(
+    potential: "Potential", rows: Rows, key: PRNGKeyArray, shape: tuple[int, ...] | None
+) -> Array:
+    p = potential._checked(implicit.solve(potential, rows).p)
+    # The extra random bits keep the rare entries of a long row at their own rates.
+    drawn = jax.random.categorical(key, jnp.log(p), rows.axis, shape, mode="high")
+    return jnp.where(p.sum(rows.axis) > 0, drawn, -1)

@@ -1,0 +1,182 @@
+"""A batch of rows to normalise, its solution, and the checks on a caller's arguments."""
+
+from typing import NamedTuple, TypedDict, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Bool, Float
+
+Entries = Float[Array, "*shape"]
+# One number per row, with the normalised axis kept at length 1.
+PerRow = Float[Array, "*#shape"]
+T = TypeVar("T")
+
+
+class Options(TypedDict, total=False):
+    """The keyword arguments of every method that works on rows; see `Potential`."""
+
+    axis: int
+    where: ArrayLike | None
+    prior: ArrayLike | None
+    total: ArrayLike | None
+    floor: ArrayLike | None
+    cap: ArrayLike | None
+
+
+class Rows(eqx.Module):
+    """Scores (or probabilities) in the working precision, with options that broadcast to them."""
+
+    y: Entries
+    where: Bool[Array, "*#shape"] | None
+    prior: Float[Array, "*#shape"] | None
+    total: PerRow | None
+    floor: Float[Array, "*#shape"] | None
+    cap: Float[Array, "*#shape"] | None
+    axis: int = eqx.field(static=True)
+
+    @property
+    def clips(self) -> bool:
+        return self.floor is not None or self.cap is not None
+
+    @property
+    def weights(self) -> Array | float:
+        """The prior, with 1 where it is 0, since those entries are masked."""
+        return 1.0 if self.prior is None else jnp.where(self.prior == 0, 1, self.prior)
+
+    @property
+    def mass(self) -> Array | float:
+        return 1.0 if self.total is None else self.total
+
+    def live(self) -> Bool[Array, "*shape"]:
+        """The entries that are not masked. A NaN score is one of them."""
+        live = ~(self.y <= jnp.finfo(self.y.dtype).min)
+        live = live if self.where is None else live & self.where
+        return live if self.prior is None else live & (self.prior != 0)
+
+    def sum(self, entries: Array) -> Array:
+        return jnp.broadcast_to(entries, self.y.shape).sum(self.axis, keepdims=True)
+
+    def max(self, entries: Array, where: Array) -> PerRow:
+        entries = jnp.broadcast_to(jnp.where(where, entries, -jnp.inf), self.y.shape)
+        return entries.max(self.axis, keepdims=True, initial=-jnp.inf)
+
+
+class Solved(NamedTuple):
+    """The normaliser is `shift - origin`: two numbers, as one would round away against 1e8."""
+
+    p: Entries
+    shift: PerRow
+    origin: PerRow
+    floored: Bool[Array, "*shape"] | None = None
+    capped: Bool[Array, "*shape"] | None = None
+
+    def free(self) -> Bool[Array, "*shape"]:
+        """The entries that move with their scores."""
+        if self.floored is None or self.capped is None:
+            return self.p != 0
+        return (self.p != 0) & ~self.floored & ~self.capped
+
+
+def as_float(x: ArrayLike) -> Array:
+    x = jnp.asarray(x)
+    if jnp.issubdtype(x.dtype, jnp.complexfloating):
+        raise ValueError(f"Expected real numbers, got {x.dtype}.")
+    return x if jnp.issubdtype(x.dtype, jnp.floating) else x.astype(float)
+
+
+def require(value: T, holds: ArrayLike, message: str) -> T:
+    """Return `value`, or raise: now if `holds` is known, and when `value` is used if it is not."""
+    if isinstance(holds, jax.core.Tracer):  # pyright: ignore[reportAttributeAccessIssue]
+        return eqx.error_if(value, ~jnp.asarray(holds), message)
+    if not np.asarray(holds).all():
+        raise ValueError(message)
+    return value
+
+
+def broadcasts(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
+    pairs = zip(reversed(shape), reversed(target), strict=False)
+    return len(shape) <= len(target) and all(size in (1, full) for size, full in pairs)
+
+
+def per_row(name: str, value: Array, shape: tuple[int, ...], axis: int) -> Array:
+    """Make one value per row broadcast against the scores; it may lack the normalised axis."""
+    kept = (*shape[:axis], 1, *shape[axis + 1 :])
+    if broadcasts(value.shape, kept):
+        return value
+    if value.ndim == len(shape) - 1 and broadcasts(value.shape, shape[:axis] + shape[axis + 1 :]):
+        return jnp.expand_dims(value, axis)
+    raise ValueError(
+        f"`{name}` has shape {value.shape}, but scores of shape {shape} need one value per row: "
+        f"a shape that broadcasts to {kept}."
+    )
+
+
+def checked_rows(y: Array, options: Options) -> Rows:
+    """Check the options against the scores, and widen half precision to float32."""
+    if unknown := options.keys() - Options.__annotations__.keys():
+        raise TypeError(f"Unknown option {min(unknown)!r}; use {list(Options.__annotations__)}.")
+    axis = options.get("axis", -1)
+    if not isinstance(axis, int | np.integer) or not -y.ndim <= axis < y.ndim:
+        raise ValueError(f"`axis={axis}` is not one axis of an array of shape {y.shape}.")
+    axis = int(axis) % y.ndim
+    if y.dtype.itemsize < 4:
+        y = jnp.where(y <= jnp.finfo(y.dtype).min, -jnp.inf, y.astype(jnp.float32))
+
+    def option(name: str, dtype: np.dtype | type = y.dtype) -> Array | None:
+        if options.get(name) is None:
+            return None
+        # Values known now stay concrete under `jit`, so that they are checked now.
+        with jax.ensure_compile_time_eval():
+            value = jnp.asarray(options.get(name), dtype)
+            if name == "total":
+                value = per_row(name, value, y.shape, axis)
+            if not broadcasts(value.shape, y.shape):
+                raise ValueError(f"`{name}` of shape {value.shape} does not fit shape {y.shape}.")
+            if name == "where":
+                return value
+            holds, wanted = _in_range(name, value), _RANGES[name]
+        return require(value, holds, f"`{name}` must be {wanted}.")
+
+    return Rows(y, option("where", bool), *map(option, _RANGES), axis=axis)
+
+
+_RANGES = {
+    "prior": "finite and not negative",
+    "total": "finite and positive",
+    "floor": "finite and not negative",
+    "cap": "zero or more",
+}
+
+
+@jax.jit(static_argnums=0)
+def _in_range(name: str, value: Array) -> Bool[Array, ""]:
+    holds = value > 0 if name == "total" else value >= 0
+    return jnp.all(holds if name == "cap" else holds & (value < jnp.inf))
+
+
+def feasible(rows: Rows) -> Rows:
+    """Raise unless each row with an entry left can reach its total within the floors and caps."""
+    if not rows.clips:
+        return rows
+    bounds = rows.floor, rows.cap
+    for holds, message in zip(_feasibility(rows), _INFEASIBLE, strict=True):
+        bounds = require(bounds, holds, message)
+    return Rows(rows.y, rows.where, rows.prior, rows.total, *bounds, axis=rows.axis)
+
+
+_INFEASIBLE = (
+    "`floor` is above `cap` for some entry.",
+    "The floors of a row add up to more than `total`. Lower `floor` or raise `total`.",
+    "The caps of a row's unmasked entries cannot reach `total`. Raise `cap` or lower `total`.",
+)
+
+
+@jax.jit
+def _feasibility(rows: Rows) -> tuple[Array, Array, Array]:
+    live, slack = rows.live(), 1 + 8 * jnp.finfo(rows.y.dtype).eps
+    floor = jnp.where(live, 0 if rows.floor is None else rows.floor, 0)
+    cap = jnp.where(live, jnp.inf if rows.cap is None else rows.cap, 0)
+    reached = (rows.sum(cap) * slack >= rows.mass) | (rows.sum(live) == 0)
+    return jnp.all(floor <= cap), jnp.all(rows.sum(floor) <= rows.mass * slack), jnp.all(reached)

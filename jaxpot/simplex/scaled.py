@@ -1,0 +1,163 @@
+"""Tsallis probabilities with no prior, floor or cap, in few passes over the scores.
+
+With d = alpha - 1 and x = y - max y, the probabilities are proportional to r = psi(x / c), where
+the scale c solves c (sum r)^d = total^d. Unlike the normaliser, c keeps its digits on flat rows
+and for large alpha, and it is 1 at alpha = 1.
+
+On CPU, XLA streams a sum only if its terms are plain arithmetic, with no comparison or selection.
+The passes below are written that way.
+"""
+
+import math
+from collections.abc import Callable
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array
+
+from jaxpot.simplex.newton import find_root
+from jaxpot.simplex.rows import Entries, PerRow, Rows
+from jaxpot.simplex.solve import blend
+
+# XLA's CPU library fuses no operation on fewer numbers than this.
+_FUSED_SIZE = 4096
+# Rows at least this long start from the solution for the maxima of groups of their scores.
+_LONG_ROW = 512
+
+
+def softmax_rows(rows: Rows) -> tuple[Entries, PerRow, PerRow]:
+    """The probabilities, the log-probability of the top score, and the top score."""
+    y = rows.y if rows.where is None else jnp.where(rows.where, rows.y, -jnp.inf)
+    top = _top(y, rows.axis)
+    p, mass = _normalized(jnp.exp(y - top), rows)
+    return p, jnp.log(rows.mass / mass), top
+
+
+def tsallis_rows(alpha: float | Array, rows: Rows) -> tuple[Entries, PerRow, PerRow]:
+    """The probabilities, the probability of the top score, and the top score."""
+    axis, n, y = rows.axis, rows.y.shape[rows.axis], rows.y
+    fixed = alpha if isinstance(alpha, float) else math.nan
+    grouped = 1.2 < fixed <= 2 and n >= _LONG_ROW
+    # A sparse potential gives the dtype's minimum no weight by itself.
+    if rows.where is not None or not fixed > 1:
+        y = jnp.where(rows.live(), y, -jnp.inf)
+    d = alpha - 1
+    if not isinstance(d, float):
+        d = jnp.where(d == 0, jnp.finfo(y.dtype).eps ** 2, d)
+    goal = rows.mass**d
+
+    # Few scores are in the support, and most of them are the largest in their group.
+    leaders = _group_maxima(y, axis) if grouped else y
+    top = _top(leaders, axis)
+    start = jnp.full_like(top, goal)
+    if grouped or fixed in (1.5, 2):
+        # The equation is convex and starts above its root, so these steps need no safeguard.
+        steps = math.ceil(math.log2(leaders.shape[axis]) * 0.8 * (fixed - 1))
+        rough = _probe(d, leaders, top, axis, goal)
+        start = lax.fori_loop(0, steps, lambda _, c: rough(c)[2], start)
+        start = jnp.where(start > 0, start, goal)
+    flat = goal * jnp.asarray(n, y.dtype) ** -d
+    lower = jnp.maximum(0.99 * jnp.minimum(goal, flat), 4 * jnp.finfo(y.dtype).tiny)
+    root = find_root(_probe(d, y, top, axis, goal), lower, 1.01 * jnp.maximum(goal, flat), start)
+    # Beyond alpha = 2, even a tiny last step can throw an entry across the edge of the support.
+    r, _, unit = _terms(d, y, top, jnp.where(d > 1, root.lower, root.value))
+    p, mass = _normalized(r, rows)
+
+    def blended(state: tuple) -> tuple:
+        def at(c: PerRow) -> Entries:
+            r, _, unit = _terms(d, y, top, c)
+            # The top probability is c^(1/d), except that near alpha = 1 this has no digits.
+            return jnp.where(jnp.abs(d) < 0.25, _normalized(r, rows)[0], r / unit * c ** (1 / d))
+
+        mixed = _normalized(blend(at(root.lower), at(root.upper), rows.mass, axis), rows)[0]
+        return jnp.where(root.converged, state[0], mixed), jnp.zeros_like(state[1])
+
+    # A loop that runs at most once: unlike `cond`, it is also skipped under `vmap`.
+    p, _ = lax.while_loop(lambda state: state[1], blended, (p, ~jnp.all(root.converged)))
+    return p, rows.mass * unit / mass, top
+
+
+def _probe(d: float | Array, y: Entries, top: PerRow, axis: int, goal: Array | float) -> Callable:
+    """One pass over the scores, for `find_root`."""
+    n, eps = y.shape[axis], jnp.finfo(y.dtype).eps
+
+    def probe(c: PerRow) -> tuple[Array, Array, PerRow]:
+        r, slope, unit = _terms(d, y, top, c)
+        mass, slope = _paired_sums(r, slope, axis)
+        mass = mass / unit
+        if isinstance(d, float) and d == 0.5:
+            slope = slope / (2 * c)
+        reached = c * _power(mass, d) / goal
+        step = (1 - 1 / reached) * mass / slope
+        # Dividing by the sum leaves an error of about this, times the top probability.
+        error = jnp.abs(reached - 1) / jnp.maximum(d, 1)
+        close = error <= 2 * eps * jnp.where(d > 1, 1, jnp.minimum(mass, 32))
+        # Up to alpha = 3/2 the curvature is bounded, so the last step needs no pass to confirm it.
+        curvature = 2 * jnp.maximum(_power(n / mass, 2 * d), 1)
+        resolved = slope <= 4 * mass * mass
+        close |= (d <= 0.5) & resolved & (curvature * step * step <= eps)
+        # Empty and NaN rows have nothing to solve.
+        return reached < 1, close | ~(mass > 0), c - c * step
+
+    return probe
+
+
+def _terms(
+    d: float | Array, y: Entries, top: PerRow, c: PerRow
+) -> tuple[Entries, Entries, PerRow | float]:
+    """Multiples of psi(x / c) and of its slope, and the first multiple's factor."""
+    # Tied to c, the subtraction stays in the pass and is not stored ahead of the loop.
+    x = y - (top + 0 * c)
+    # jax 0.10 keeps a NaN only in the second argument of a fused maximum, and XLA moves constants
+    # there. So the limits below are arrays, and come first.
+    if isinstance(d, float) and d in (0.5, 1):
+        edge = c / d
+        z = jnp.maximum(-edge, x) + edge
+        if d == 0.5:
+            return z * z, z, edge * edge
+        return z, jnp.minimum(z * jnp.finfo(x.dtype).max, 1), edge
+    if isinstance(d, float) and d == -0.5:
+        root = 2 * c / (2 * c - x)
+        return root * root, root * root * root, 1.0
+    rate = jnp.minimum(d / c, jnp.finfo(x.dtype).max)
+    w = jnp.maximum(0 * c - 1, x * rate)
+    r = jnp.exp(jnp.log1p(w) * (1 / d))
+    return r, r / jnp.maximum(1 + w, jnp.finfo(x.dtype).tiny), 1.0
+
+
+def _power(x: Array, exponent: float | Array) -> Array:
+    if isinstance(exponent, float) and exponent in (0.5, 1, 2):
+        return jnp.sqrt(x) if exponent == 0.5 else x ** int(exponent)
+    return jnp.exp(exponent * jnp.log(x))
+
+
+def _paired_sums(a: Entries, b: Entries, axis: int) -> tuple[PerRow, PerRow]:
+    """Two sums in one pass. A fused pass has one output, so they are laid side by side in it."""
+    width = max(2, math.ceil(_FUSED_SIZE * a.shape[axis] / a.size))
+    first = (np.arange(width) == 0).astype(a.dtype).reshape(-1, *[1] * (a.ndim - 1 - axis))
+    both = a.sum(axis, keepdims=True) * first + b.sum(axis, keepdims=True) * (1 - first)
+    return lax.slice_in_dim(both, 0, 1, axis=axis), lax.slice_in_dim(both, 1, 2, axis=axis)
+
+
+def _group_maxima(y: Entries, axis: int) -> Entries:
+    """Groups are strided, since neighbouring scores are often high together."""
+    n = y.shape[axis]
+    size = 16 if n < 16 * _LONG_ROW else 32
+    size = next((k for k in range(size, size // 2, -1) if n % k == 0), size)
+    body, rest = jnp.split(y, [n - n % size], axis)
+    maxima = body.reshape(*y.shape[:axis], size, n // size, *y.shape[axis + 1 :]).max(axis)
+    return jnp.concatenate([maxima, rest], axis)
+
+
+def _top(y: Entries, axis: int) -> PerRow:
+    """The largest score; in a masked row, a finite number far above its entries."""
+    least = np.nextafter(jnp.finfo(y.dtype).min, 0, dtype=y.dtype)
+    return jnp.expand_dims(lax.reduce(y, least, lax.max, (axis,)), axis)
+
+
+def _normalized(r: Entries, rows: Rows) -> tuple[Entries, PerRow]:
+    # Starting the sum above 0 gives a masked row zeros, with no selection.
+    mass = lax.reduce(r, jnp.finfo(r.dtype).tiny, lax.add, (rows.axis,))
+    mass = jnp.expand_dims(mass, rows.axis)
+    return (r / mass if rows.total is None else r / mass * rows.total), mass

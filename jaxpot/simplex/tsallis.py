@@ -1,0 +1,226 @@
+"""The Tsallis potentials, and the exponential that is their limit at alpha = 1."""
+
+import math
+from typing import Any, final
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float
+
+from jaxpot.simplex.potential import Potential
+from jaxpot.simplex.rows import Entries, Rows, Solved, as_float, per_row, require
+from jaxpot.simplex.scaled import softmax_rows, tsallis_rows
+from jaxpot.simplex.solve import solve_rows
+
+_BAD_ALPHA = "`alpha` must be positive and finite."
+
+
+@jax.tree_util.register_static
+class _Fixed(float):
+    """A float that is no leaf of a pytree, so that `jax.jit` never traces it."""
+
+
+class AbstractTsallis(Potential):
+    """The formulas of the family, in terms of d = alpha - 1."""
+
+    alpha: eqx.AbstractVar[float | Float[Array, "..."]]
+
+    def _is(self, *values: float) -> bool:
+        return isinstance(self.alpha, float) and self.alpha in values
+
+    @property
+    def bound(self) -> Any:
+        d = self.alpha - 1
+        if isinstance(d, float):
+            return -1 / d if d < 0 else math.inf
+        return jnp.where(d < 0, -1 / jnp.where(d < 0, d, -1), jnp.inf)
+
+    def psi(self, u: Entries) -> Entries:
+        u = as_float(u)
+        if self._is(0.5):
+            return 4 / jnp.maximum(2 - u, 0) ** 2
+        if self._is(1.5, 2):
+            base = jax.nn.relu(1 + (self.alpha - 1) * u)
+            return base if self._is(2) else base * base
+        return jnp.exp(self.log_psi(u))
+
+    def psi_and_slope(self, u: Entries) -> tuple[Entries, Entries]:
+        if self._is(0.5):
+            root = 2 / jnp.maximum(2 - as_float(u), 0)
+            return root * root, root * root * root
+        z, base = self.psi(u), 1 + (self.alpha - 1) * as_float(u)
+        return z, z if self._is(1) else z / jnp.where(base > 0, base, 1)
+
+    def log_psi(self, u: Entries) -> Entries:
+        u, d = as_float(u), self.alpha - 1
+        if self._is(1):
+            return u
+        outside = (d * u <= -1) | jnp.isinf(u)
+        inner = jnp.where(outside, 0, u)
+        if isinstance(d, float):
+            value = jnp.log1p(d * inner) / d
+        else:
+            near, t = _split(d * inner, 0.1)
+            series = _series(near, lambda k: (-1) ** k / (k + 1))
+            small = jnp.abs(d * inner) < 0.1
+            far = jnp.log1p(t) / jnp.where(small, 1, d)
+            value = jnp.where(small, jnp.where(small, inner, 0) * series, far)
+        return jnp.where(outside, jnp.where(u > 0, jnp.inf, -jnp.inf), value)
+
+    def inverse(self, z: Entries) -> Entries:
+        z, d = as_float(z), self.alpha - 1
+        if self._is(0.5):
+            return 2 - 2 * jax.lax.rsqrt(z)
+        if self._is(1):
+            return jnp.log(z)
+        if self._is(1.5, 2):
+            return z - 1 if self._is(2) else 2 * jnp.sqrt(z) - 2
+        if isinstance(d, float):
+            return jnp.expm1(d * jnp.log(z)) / d
+        log = jnp.log(jnp.where(z == 0, 1, z))
+        near, t = _split(d * log, 0.5)
+        series = _series(near, lambda k: 1 / math.factorial(k + 1))
+        value = log * jnp.where(jnp.abs(d * log) < 0.5, series, jnp.expm1(t) / t)
+        return jnp.where(z == 0, jnp.where(d > 0, -1 / jnp.where(d > 0, d, 1), -jnp.inf), value)
+
+    def primal(self, z: Entries) -> Entries:
+        z = as_float(z)
+        return z * (self.inverse(jnp.where(z == 0, 1, z)) - 1) * (1 / self.alpha)
+
+    def conjugate(self, u: Entries) -> Entries:
+        log = self.log_psi(u)
+        inner = jnp.where(log == -jnp.inf, 0, log)
+        return jnp.where(log == -jnp.inf, 0, jnp.exp(inner * self.alpha) * (1 / self.alpha))
+
+    def newton_step(self, mass: Array, slope: Array, total: ArrayLike) -> Array:
+        # Newton's method on the inverse of the mass, which is linear when the scores are equal.
+        return -self.inverse(jnp.divide(total, mass)) * mass / slope
+
+    @property
+    def _known_to_increase(self) -> bool:
+        return True
+
+    @property
+    def _steep(self) -> bool:
+        return not isinstance(self.alpha, float) or self.alpha > 2
+
+    @property
+    def _exponential(self) -> bool:
+        return self._is(1)
+
+    def _prepared(self, rows: Rows) -> Potential:
+        alpha = self.alpha
+        if isinstance(alpha, float):
+            return self
+        alpha = per_row("alpha", jnp.asarray(alpha, rows.y.dtype), rows.y.shape, rows.axis)
+        # An optimiser's update does not pass through the constructor, so check again.
+        return Tsallis(require(alpha, (alpha > 0) & (alpha < jnp.inf), _BAD_ALPHA))
+
+    def _solve(self, rows: Rows) -> Solved:
+        if rows.clips or rows.prior is not None:
+            return solve_rows(self, rows)
+        if self._is(1):
+            return Solved(*softmax_rows(rows))
+        p, peak, top = tsallis_rows(self.alpha, rows)
+        return Solved(p, self.inverse(jnp.where(jnp.isinf(peak), 1, peak)), top)
+
+    def _slope(self, u: Entries, z: Entries) -> Entries:
+        if self._is(1, 2):
+            return z if self._is(1) else 0 * z + 1  # A NaN row stays NaN.
+        if self._is(0.5, 1.5):
+            return jnp.sqrt(z) * z if self._is(0.5) else jnp.sqrt(z)
+        largest = math.log(jnp.finfo(z.dtype).max) - 1
+        return jnp.exp(jnp.minimum((2 - self.alpha) * jnp.log(z), largest))
+
+    def _drift(self, u: Entries, z: Entries, tangent: Any) -> tuple[Entries, Array | float]:
+        d, log, slope = self.alpha - 1, jnp.log(z), self._slope(u, z)
+        small = (jnp.abs(d * log) < 0.5) & (d <= 1)
+        series = _series(jnp.where(small, d * log, 0), lambda k: (k + 1) / math.factorial(k + 2))
+        # Beyond alpha = 2 the slope's share would swamp the rest. It only lifts the normaliser.
+        closed = (z - z * d * log - jnp.where(d > 1, 0, slope)) / jnp.where(small, 1, d * d)
+        lift = jnp.where(d > 1, -1 / jnp.maximum(d, 1) ** 2, 0)
+        change = jnp.where(small, -jnp.where(small, slope, 0) * log * log * series, closed)
+        return change * tangent.alpha, lift * tangent.alpha
+
+
+def _split(t: Array, radius: float) -> tuple[Array, Array]:
+    """Safe arguments for a series near 0, and for the closed form that cancels there."""
+    near = jnp.abs(t) < radius
+    return jnp.where(near, t, 0), jnp.where(near, 1, t)
+
+
+def _series(t: Array, coefficient: Any) -> Array:
+    value = jnp.zeros_like(t)
+    for k in reversed(range(9 if t.dtype.itemsize <= 4 else 18)):
+        value = value * t + coefficient(k)
+    return value
+
+
+@final
+class Tsallis(AbstractTsallis):
+    r"""$\psi(u) = [1 + (\alpha - 1) u]_+^{1 / (\alpha - 1)}$, for any $\alpha > 0$.
+
+    1 is softmax, 1.5 entmax, 2 sparsemax and 0.5 the potential of Tsallis-INF. Above 1 the
+    probabilities are sparse. A Python number is fixed, and compiled in. An array is a parameter:
+    it has a gradient, and may hold one value per row or per head.
+
+    >>> y = jnp.array([[1.0, 0.0], [1.0, 0.0]])
+    >>> print(np.round(jp.Tsallis(jnp.array([[1.25], [1.75]])).probabilities(y)[:, 0].tolist(), 3))
+    [0.775 0.902]
+    """
+
+    alpha: float | Float[Array, "..."]
+
+    def __init__(self, alpha: ArrayLike) -> None:
+        if not isinstance(alpha, jax.core.Tracer):  # pyright: ignore[reportAttributeAccessIssue]
+            known = np.asarray(alpha)
+            require(None, (known > 0) & (known < np.inf), _BAD_ALPHA)
+        fixed = isinstance(alpha, int | float | np.integer | np.floating)
+        self.alpha = _Fixed(alpha) if fixed else as_float(alpha)
+
+
+@final
+class LearnedTsallis(AbstractTsallis):
+    """A Tsallis potential whose alpha stays between `lower` and `upper`, whatever the update.
+
+    Its one parameter is `logit`, with alpha = lower + (upper - lower) sigmoid(logit).
+
+    >>> print(jp.LearnedTsallis(jnp.full(2, 1.5)).alpha)
+    [1.5 1.5]
+    """
+
+    logit: Float[Array, "..."]
+    lower: float = eqx.field(static=True)
+    upper: float = eqx.field(static=True)
+
+    def __init__(self, alpha: ArrayLike = 1.5, lower: float = 1.0, upper: float = 2.0) -> None:
+        if not 0 < lower < upper < math.inf:
+            raise ValueError(f"Need 0 < lower < upper < inf, got {lower} and {upper}.")
+        share = (as_float(alpha) - lower) / (upper - lower)
+        message = f"`alpha` must start strictly between {lower} and {upper}."
+        logit = jax.scipy.special.logit(require(share, (share > 0) & (share < 1), message))
+        # A weakly typed parameter would recompile its training step after the first update.
+        self.logit = logit.astype(logit.dtype)
+        self.lower, self.upper = float(lower), float(upper)
+
+    @property
+    def alpha(self) -> Float[Array, "..."]:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return self.lower + (self.upper - self.lower) * jax.nn.sigmoid(self.logit)
+
+
+@final
+class Exponential(AbstractTsallis):
+    r"""$\psi(u) = e^u$: softmax, with the cross-entropy as its loss for labels.
+
+    >>> print(np.round(jp.Exponential().probabilities(jnp.log(jnp.array([3.0, 1.0]))).tolist(), 3))
+    [0.75 0.25]
+    """
+
+    def __init__(self) -> None:
+        """It has no parameters."""
+
+    @property
+    def alpha(self) -> float:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return 1.0
