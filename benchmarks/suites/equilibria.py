@@ -38,9 +38,10 @@ class Grid:
         return jp.RegionGraph(scopes, states, clusters), energies
 
     def __str__(self):
+        regions = "plaquettes" if self.plaquettes else "Bethe"
         return (
             f"{self.side}×{self.side} {'glass' if self.glass else 'ferromagnet'},"
-            f" J = {self.coupling}, B = {self.field}, {'plaquettes' if self.plaquettes else 'Bethe'}"
+            f" J = {self.coupling}, B = {self.field}, {regions}"
         )
 
 

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterator
 
 import numpy as np
-import scipy.sparse.linalg
 
+from jaxpot.equilibria.matrices import sparse_linalg
 from jaxpot.inference.solution import ConvergenceError
 
 # Takes x, s and n. It ends with a projection, which gives the eigenvalue 0 to what it removes.
@@ -36,20 +36,20 @@ def rightmost(product: Product, noise: np.ndarray, tol: float) -> complex:
     for power, vector in _largest(lambda x: product(x, step, SWEEPS), start, share):
         modulus = abs(power) ** (1 / SWEEPS)
         radius = max(radius, modulus)
-        stepped = product(vector.real, step, 1)
+        stepped = product(np.real(vector), step, 1)
         if power.imag:
-            stepped = stepped + 1j * product(vector.imag, step, 1)
+            stepped = stepped + 1j * product(np.imag(vector), step, 1)
         angle = abs(np.angle(np.vdot(vector, stepped)))
         found.append(complex(modulus * np.exp(1j * angle) - 1) / step)
         if (best := max(found, key=np.real)).real >= (modulus - 1) / step - tol / 10:
             return best
     # With this step every eigenvalue lies to the right of the projection's 0.
     step /= 1 + max(radius, 2)
-    operator = scipy.sparse.linalg.LinearOperator(
+    operator = sparse_linalg.LinearOperator(
         (len(noise),) * 2, lambda x: product(x, step, 1), dtype=noise.dtype
     )
     try:
-        values, _ = scipy.sparse.linalg.eigs(
+        values, _ = sparse_linalg.eigs(
             operator,
             6,
             which="LR",
@@ -58,9 +58,9 @@ def rightmost(product: Product, noise: np.ndarray, tol: float) -> complex:
             tol=step * tol / 10,
             maxiter=300,
         )
-    except scipy.sparse.linalg.ArpackError as error:
+    except sparse_linalg.ArpackError as error:
         raise ConvergenceError(f"no eigenvalue was found; raise tol ({error})") from None
-    value = values[np.argmax(values.real)]
+    value = values[np.argmax(np.real(values))]
     return complex(value.real - 1, abs(value.imag)) / step
 
 
@@ -86,7 +86,7 @@ def _largest(
             values, weights = np.linalg.eig(hessenberg[:size, :size])
             order = [k for k in np.argsort(-np.abs(values)) if values[k].imag >= 0]
             for k in order[given:]:
-                if (allowed := abs(values[k]) * tol(values[k])) < rounding * np.abs(
+                if (allowed := abs(values[k]) * tol(complex(values[k]))) < rounding * np.abs(
                     values
                 ).max() / 100:
                     return
@@ -101,5 +101,5 @@ def _largest(
 
 
 def _combined(weights: np.ndarray, basis: np.ndarray) -> np.ndarray:
-    real, imaginary = np.array([weights.real, weights.imag], basis.dtype) @ basis
+    real, imaginary = np.array([np.real(weights), np.imag(weights)], basis.dtype) @ basis
     return real + 1j * imaginary

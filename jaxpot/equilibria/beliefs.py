@@ -37,7 +37,7 @@ def log_gibbs(graph: RegionGraph, energies: Field, beta: ArrayLike) -> tuple[Tab
     logs, totals = [], []
     for block, table in zip(graph.operators.blocks, as_tables(graph, energies), strict=True):
         dead = jnp.isposinf(table)
-        scores = jnp.where(dead, -forbidden(table.dtype), -beta * jnp.where(dead, 0, table))
+        scores = jnp.where(dead, -forbidden(table.dtype), jnp.where(dead, 0, -table) * beta)
         # Adding the logarithm of the sum to large scores would round it away.
         top = jax.lax.stop_gradient(block.total(scores, "max"))
         scores -= block.on_tables(top)

@@ -66,7 +66,7 @@ class Equilibrium:
     @property
     def morse_index(self) -> int:
         """The number of directions in which βF curves downwards; 0 at a local minimum."""
-        return self._root.modes.index
+        return self._root.modes.negative
 
     def __repr__(self) -> str:
         return (

@@ -1,6 +1,6 @@
 """Definition 2: whether a flux stops on the consistent potentials, and only there."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -70,7 +70,7 @@ def _potential(graph: RegionGraph, tables: tuple, moved: Array) -> Array:
 
 
 @eqx.filter_jit
-def _linearise(graph: RegionGraph, flux: FluxChoice | None, at: Array) -> tuple[Array, Array]:
+def _linearise(graph: RegionGraph, flux: FluxChoice | None, at: Any) -> tuple[Array, Array]:
     """δΦ on the allowed entries modulo constants, or with no flux D; and its Jacobian."""
     alive = Field((~is_forbidden(at)).astype(at.dtype), graph.layout)
 

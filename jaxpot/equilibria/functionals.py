@@ -20,7 +20,7 @@ def entropy(graph: RegionGraph, beliefs: Field) -> Float[Array, ""]:
 
 @jax.jit
 def mean_energy(graph: RegionGraph, beliefs: Field, energies: Field) -> Float[Array, ""]:
-    r"""$\check U(p, H) = \langle cp, H \rangle$, which is $\langle p, \mu H \rangle$ if $dp = 0$."""
+    r"""$\check U(p, H) = \langle cp, H \rangle$, or $\langle p, \mu H \rangle$ if $dp = 0$."""
     return pairing(c(graph, beliefs), energies)
 
 

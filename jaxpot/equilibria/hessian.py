@@ -5,16 +5,17 @@ from typing import NamedTuple
 import jax
 import numpy as np
 import scipy.sparse
-import scipy.sparse.linalg
 from jaxtyping import Float
 
 from jaxpot.equilibria.matrices import (
     Matrices,
+    Sparse,
     State,
     diagonal,
     factorise,
     in_float64,
     matrices_of,
+    sparse_linalg,
     state_of,
 )
 from jaxpot.inference.solution import Solution
@@ -32,13 +33,13 @@ class Modes(NamedTuple):
     The metric is Fisher's, $\sum_a \sum \dot p_a^2 / p_a$: a vector is $u = \dot p / \sqrt p$.
     """
 
-    index: int
+    negative: int
     values: Float[np.ndarray, " mode"]
     vectors: Float[np.ndarray, "entry mode"]
 
     def ranked(self, rank: int) -> float:
         """The eigenvalue with this rank in the whole spectrum, or the nearest one of its sign."""
-        position = rank - self.index + int((self.values < 0).sum())
+        position = rank - self.negative + int((self.values < 0).sum())
         if 0 <= position < len(self.values):
             return self.values[position]
         return np.sign(position) * np.abs(self.values).max()
@@ -54,7 +55,8 @@ def modes(matrices: Matrices, state: State, count: int = MODES) -> Modes:
         np.exp(state.log_beliefs / 2)
     )
     agreement = matrices.inflow.T - matrices.conditionals(state, power=0.5)
-    constraints = scipy.sparse.vstack([masses, agreement], format="csc")[:, alive]
+    stacked: Sparse = scipy.sparse.vstack([masses, agreement], format="csc")
+    constraints = stacked[:, alive]
     counting = matrices.counting[alive].astype(float)
     penalised = diagonal(counting) + constraints.T @ constraints / SLACK
     if len(alive) <= max(DENSE_ENTRIES, 3 * count):
@@ -63,9 +65,9 @@ def modes(matrices: Matrices, state: State, count: int = MODES) -> Modes:
         index, values, vectors = (values < 0).sum(), values[nearest], vectors[:, nearest]
     else:
         factors = factorise(penalised)
-        inverse = scipy.sparse.linalg.LinearOperator(penalised.shape, factors.solve, dtype=float)
+        inverse = sparse_linalg.LinearOperator(penalised.shape, factors.solve, dtype=float)
         start = np.random.default_rng(0).standard_normal(len(alive))
-        values, vectors = scipy.sparse.linalg.eigsh(
+        values, vectors = sparse_linalg.eigsh(
             penalised, count, sigma=0, OPinv=inverse, v0=start, tol=1e-3
         )
         index = (factors.U.diagonal() < 0).sum()
@@ -90,4 +92,4 @@ def morse_index(graph: RegionGraph, solution: Solution) -> int:
     """
     with jax.enable_x64(True):
         state = state_of(graph, *in_float64(graph, solution))
-    return modes(matrices_of(graph.layout), state).index
+    return modes(matrices_of(graph.layout), state).negative

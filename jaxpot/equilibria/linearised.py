@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -20,6 +20,7 @@ from jaxpot.inference.solution import Solution
 from jaxpot.regions.calculus import centred, d, delta
 from jaxpot.regions.fields import Field, as_slots, of_slots, of_tables, split
 from jaxpot.regions.graph import RegionGraph
+from jaxpot.regions.nerve import nerve_of
 from jaxpot.regions.operators import Slots, Tables, join
 
 # Up to this many entries of a flux, `stability` takes all the eigenvalues.
@@ -72,6 +73,9 @@ def stability(
     if tol is not None and not tol > 0:
         raise ValueError(f"tol must be above 0, not {tol!r}")
     sweeps = _Sweeps(graph, solution, flux)
+    if isinstance(flux, str) and _is_forest(graph):
+        # Its eigenvalues are all -1, but in one Jordan block, which rounding would break up.
+        return Stability(complex(-1))
     if sweeps.size <= DENSE_ENTRIES:
         return Stability(complex(np.sort_complex([-np.inf, *_all(sweeps)])[-1]))
     noise = np.random.default_rng(0).standard_normal(sweeps.size, sweeps.dtype)
@@ -96,6 +100,13 @@ def determinant(
     With the default flux it is 1 at infinite temperature, and on a tree.
     """
     return float(np.prod(-eigenvalues(graph, solution, flux)).real)
+
+
+def _is_forest(graph: RegionGraph) -> bool:
+    pairs = len(graph.poset.pairs.outer)
+    return 0 < pairs < len(graph.poset) and (
+        pairs == len(graph.poset) - nerve_of(graph.layout).components.max() - 1
+    )
 
 
 class _Sweeps:
@@ -124,7 +135,7 @@ class _Sweeps:
 
 @functools.partial(jax.jit, static_argnums=0)
 def _linearise(
-    rule: FluxChoice, graph: RegionGraph, arrays: object, potential: Tables, at: Slots
+    rule: FluxChoice, graph: RegionGraph, arrays: Any, potential: Tables, at: Slots
 ) -> tuple[Callable[[Slots], Slots], Field]:
     flux = functools.partial(fluxes.evaluate, graph, eqx.combine(arrays, rule), potential)
     alive = of_tables(graph, potential).map(lambda h: (~is_forbidden(h)).astype(h.dtype))

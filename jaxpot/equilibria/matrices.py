@@ -10,6 +10,7 @@ import scipy.sparse.linalg
 from jaxtyping import Array, Bool, Float
 
 from jaxpot.inference import sweep
+from jaxpot.inference.faults import is_traced
 from jaxpot.inference.scaling import forbidden
 from jaxpot.inference.solution import Solution
 from jaxpot.inference.start import WarmStart, warm_start
@@ -20,7 +21,9 @@ from jaxpot.regions.nerve import nerve_of
 from jaxpot.regions.operators import Tables
 
 Vector = Float[np.ndarray, " entry"]
+# SciPy's annotations do not fit its sparse arrays, or the calls that its solvers document.
 Sparse = Any
+sparse_linalg: Any = scipy.sparse.linalg
 
 MAX_NONZEROS = 2**25
 
@@ -72,7 +75,7 @@ def in_float64(graph: RegionGraph, solution: Solution) -> tuple[Tables, Vector]:
 
 
 def refuse_traced(tree: object) -> None:
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree)):
+    if is_traced(tree):
         raise ValueError(
             "this function runs on the host with SciPy, so it needs concrete values:"
             " call it outside jax.jit and jax.vmap"
@@ -139,6 +142,6 @@ def diagonal(entries: np.ndarray) -> Sparse:
 
 def factorise(symmetric: Sparse) -> Any:
     """An LU factorisation with pivots on the diagonal, so that it is LDLᵀ and gives the inertia."""
-    return scipy.sparse.linalg.splu(
+    return sparse_linalg.splu(
         symmetric.tocsc(), "MMD_AT_PLUS_A", diag_pivot_thresh=0, options={"SymmetricMode": True}
     )

@@ -141,7 +141,7 @@ def _with_energy(start: Root, wanted: float) -> Root:
         return float(root.solution.energy) - wanted
 
     def slope(root: Root) -> float:
-        return system.matrices.belief_change(root.state, root.motion) @ root.member.drive
+        return float(system.matrices.belief_change(root.state, root.motion) @ root.member.drive)
 
     if abs(excess(start)) <= rounding:
         return start

@@ -76,7 +76,7 @@ def singularities(first: Root, last: Root) -> list[Singularity]:
     def clear(function: Callable[[Root], float]) -> bool:
         return max(abs(function(first)), abs(function(last))) > NOISE
 
-    rank, end = sorted((first.modes.index, last.modes.index))
+    rank, end = sorted((first.modes.negative, last.modes.negative))
     while rank < end:
         ranked = lambda root, rank=rank: root.modes.ranked(rank)  # noqa: E731
         rank += record(arc.zero(ranked)) if clear(ranked) else 1

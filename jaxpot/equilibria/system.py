@@ -13,6 +13,7 @@ from jaxtyping import Array, ArrayLike
 
 from jaxpot.equilibria import hessian
 from jaxpot.equilibria.matrices import (
+    Sparse,
     State,
     Vector,
     factorise,
@@ -112,9 +113,9 @@ class System:
         return None
 
     def _member(self, parameter: float) -> Member:
-        inputs, changes = self._inputs(np.float64(parameter))
-        scaled, drive, fault = _scale(self.graph, inputs, changes, self.evidence)
-        return raise_fault(Member(*inputs, scaled, np.asarray(drive)), fault)
+        (energies, beta), changes = self._inputs(np.float64(parameter))
+        scaled, drive, fault = _scale(self.graph, (energies, beta), changes, self.evidence)
+        return raise_fault(Member(energies, beta, scaled, np.asarray(drive)), fault)
 
 
 class Linearisation:
@@ -123,7 +124,7 @@ class Linearisation:
     def __init__(self, system: System, state: State, member: Member) -> None:
         matrices = system.matrices
         drive = scipy.sparse.csr_array((matrices.zeta @ member.drive / system.unit)[:, None])
-        self.motions = scipy.sparse.hstack([matrices.moves, drive], format="csr")
+        self.motions: Sparse = scipy.sparse.hstack([matrices.moves, drive], format="csr")
         self.jacobian = matrices.residual_change(state, self.motions)
         ridge = RIDGE * scipy.sparse.eye_array(self.motions.shape[1])
         self.solve = factorise(self.jacobian.T @ self.jacobian + ridge).solve
@@ -194,7 +195,7 @@ def _scale(
         return of_tables(graph, scaled.potential).values, scaled
 
     _, drive, scaled = jax.jvp(potential, inputs, changes, has_aux=True)
-    return scaled, drive, input_fault(invalid(None, *inputs, None), scaled.impossible)
+    return scaled, drive, input_fault(invalid(None, inputs[0], inputs[1], None), scaled.impossible)
 
 
 @jax.jit

@@ -37,8 +37,14 @@ def walk(
             abs(tangent[-1]) * least_points / ((bounds[1] - bounds[0]) * system.unit),
         )
         length = share / (max(rates) or 1.0)
+        # The last step lands on the bound, since the family may not exist beyond it.
+        room = bounds[int(tangent[-1] > 0)] * system.unit - root.z[-1]
+        lands = abs(room) <= length * abs(tangent[-1]) and not leaves_singularity
         try:
-            after = _step(root, tangent, length, checks_angle=not leaves_singularity)
+            if lands:
+                after = _step(root, tangent, room / tangent[-1], system.axis, True)
+            else:
+                after = _step(root, tangent, length, tangent, not leaves_singularity)
             after, ends = _cut(root, after, bounds, origin, heading)
             passed = [] if leaves_singularity or after is origin else singularities(root, after)
         except StepTooLongError:
@@ -57,11 +63,13 @@ def walk(
         root, tangent, leaves_singularity = after, after.tangent, False
 
 
-def _step(root: Root, tangent: Vector, length: float, checks_angle: bool) -> Root:
+def _step(root: Root, tangent: Vector, length: float, normal: Vector, checks_angle: bool) -> Root:
     guess = root.z + length * tangent
-    after = root.system.newton(guess, tangent)
-    if after is None or np.linalg.norm(after.z - guess) > (0.2 if checks_angle else 10) * length:
+    after = root.system.newton(guess, normal)
+    allowed = (0.2 if checks_angle else 10) * abs(length) + 1e-9
+    if after is None or np.linalg.norm(after.z - guess) > allowed:
         raise StepTooLongError
+    after = after.facing(tangent)
     if checks_angle and after.tangent @ tangent < STRAIGHT:
         raise StepTooLongError
     return after
@@ -72,14 +80,17 @@ def _cut(
 ) -> tuple[Root, bool]:
     """Shorten a step that passes a bound or the branch's origin, and say whether it does."""
     arc = Arc(root, after)
-    if not bounds[0] < after.parameter < bounds[1]:
-        bound = bounds[0] if after.parameter <= bounds[0] else bounds[1]
-        if abs(root.parameter - bound) > 1e-12 * (bounds[1] - bounds[0]):
-            return arc(arc.zero(lambda root: root.parameter - bound)), True
-        # A step from one bound that comes back to it has gone around a fold.
-        if root.tangent[-1] * after.tangent[-1] < 0 and arc.chord[-1] * heading[-1] <= 0:
-            raise StepTooLongError
-        return root, True
+    close = 1e-12 * (bounds[1] - bounds[0])
+    if not bounds[0] + close < after.parameter < bounds[1] - close:
+        bound = min(bounds, key=lambda bound: abs(after.parameter - bound))
+        if abs(root.parameter - bound) <= close:
+            # A step from a bound that comes back to it has gone around a fold.
+            if root is origin and heading[-1] * np.sign(sum(bounds) / 2 - bound) > 1e-3:
+                raise StepTooLongError
+            return root, True
+        if abs(after.parameter - bound) > close:
+            after = arc(arc.zero(lambda root: root.parameter - bound))
+        return after, True
     share = (origin.z - root.z) @ arc.chord / (arc.chord @ arc.chord)
     miss = np.linalg.norm(root.z + share * arc.chord - origin.z) / np.linalg.norm(arc.chord)
     if root is not origin and 0 < share <= 1 and miss < 0.1 and after.tangent @ heading > 0.8:

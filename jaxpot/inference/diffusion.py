@@ -3,6 +3,7 @@
 import functools
 import operator
 from collections.abc import Sequence
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -87,9 +88,9 @@ def _diffuse(
     evidence: Array | None,
     warm: WarmStart | None,
     shift: Slots | None,
-    own: tuple | None,
+    own: Any,
     step_size: Array,
-    rule: str | tuple,
+    rule: Any,
     steps: int,
     throw: bool,
 ) -> tuple[Solution, Array]:
@@ -102,7 +103,8 @@ def _diffuse(
 
     def advance(flux: Slots, state: sweep.Beliefs) -> Slots:
         def own_rule(*_: object) -> Slots:
-            return fluxes.evaluate(*eqx.combine(own, rule), scaled.potential, flux)
+            graph, function = eqx.combine(own, rule)
+            return fluxes.evaluate(graph, function, scaled.potential, flux)
 
         chosen = fluxes.RULES[rule] if isinstance(rule, str) else own_rule
         return sweep.advance(operators, flux, state.log_residual, step_size, scaled.largest, chosen)

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.sparse.csgraph
 from jaxtyping import Array, ArrayLike, Bool
 
 from jaxpot.inference.faults import raise_if
@@ -99,9 +98,9 @@ def _compare(
     left = centred(graph, gap - delta(graph, flux))
     # A boundary has the mean 0 under uniform beliefs, on each component.
     means = gap / table_sums(graph, gap.map(jnp.ones_like))
-    pairs = graph.poset.matrix(np.ones(len(graph.poset.pairs.outer), bool))
-    count, component = scipy.sparse.csgraph.connected_components(pairs, directed=False)
-    totals = jax.ops.segment_sum(means.values, component[nerve_of(graph.layout).owners(0)], count)
-    cancel = jnp.all(jnp.abs(totals) <= allowed * np.sqrt(np.bincount(component)))
+    nerve = nerve_of(graph.layout)
+    regions = np.bincount(nerve.components)
+    totals = jax.ops.segment_sum(means.values, nerve.components[nerve.owners(0)], len(regions))
+    cancel = jnp.all(jnp.abs(totals) <= allowed * np.sqrt(regions))
     finite = jnp.isfinite(gap.values).all()
     return flux, finite & jnp.all(jnp.abs(left.values) <= allowed), cancel, finite

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 import jax
 import numpy as np
-import scipy.sparse
+import scipy.sparse.csgraph
 from jaxtyping import Int
 
 from jaxpot.regions import sets
@@ -86,6 +86,12 @@ class Nerve:
         """δ from this degree to the one below, as a sparse matrix."""
         faces = ((-1) ** k * self.face(degree, k) for k in range(degree + 1))
         return functools.reduce(operator.add, faces)
+
+    @functools.cached_property
+    def components(self) -> Int[np.ndarray, " region"]:
+        """The number of each region's connected component."""
+        pairs = self.poset.matrix(np.ones(len(self.poset.pairs.outer), bool))
+        return scipy.sparse.csgraph.connected_components(pairs, directed=False)[1]
 
     @functools.cached_property
     def number_of_region(self) -> dict[tuple[int, ...], int]:
@@ -169,7 +175,7 @@ def nerve_of(layout: Layout) -> Nerve:
     return Nerve(layout)
 
 
-def _variables(region: Region) -> tuple[int, ...]:
+def _variables(region: Key) -> tuple[int, ...]:
     if isinstance(region, set | frozenset):
-        region = sorted(region)
+        return tuple(sorted(region))
     return tuple(np.atleast_1d(np.asarray(region)).tolist())

@@ -169,3 +169,9 @@ def test_bad_input_names_its_cause():
     ]:
         with pytest.raises(ValueError, match=message):
             eq.continuation(graph, *arguments, **options)
+
+
+def test_the_family_need_not_exist_beyond_the_bounds():
+    graph, energies = ising("bowtie", 1.0)
+    branch = eq.continuation(graph, lambda t: [jnp.sqrt(1.001 - t) * h for h in energies], 0, 1)
+    assert_allclose([x.parameter for x in branch.singular_points], [1.001 - PITCHFORK**2])

@@ -85,3 +85,9 @@ def test_only_an_equilibrium_has_a_stability():
         eq.stability(graph, energies)
     with pytest.raises(ValueError, match="outside jax.jit"):
         jax.jit(eq.stability)(graph, jp.diffuse(graph, energies, 1))
+
+
+def test_a_long_chain_has_the_eigenvalue_of_a_tree():
+    scopes, states, energies = jp.ising(jp.lattice(500), 1.5)
+    graph = jp.RegionGraph(scopes, states)
+    assert eq.stability(graph, jp.diffuse(graph, energies, 0)).growth == -1
