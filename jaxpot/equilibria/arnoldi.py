@@ -16,6 +16,11 @@ SWEEPS = 12
 VECTORS = 48
 RESTARTS = 8
 
+NOT_FINITE = (
+    "the linearised diffusion is not finite here: the flux has no derivative, or the forbidden"
+    " entries need float64"
+)
+
 
 def rightmost(product: Product, noise: np.ndarray, tol: float) -> complex:
     """Of the largest eigenvalues of (1 + s J)ⁿ, as soon as no smaller one can be further right."""
@@ -23,7 +28,7 @@ def rightmost(product: Product, noise: np.ndarray, tol: float) -> complex:
     # A stiff model would overflow.
     while not np.abs(start := product(noise, step, SWEEPS)).max() < 1e3:
         if (step := step / 4) < 1e-9:
-            raise ValueError("the flux has no finite derivative at this equilibrium")
+            raise ConvergenceError(NOT_FINITE)
     if not start.any():
         return complex(-1 / step if product(noise, step, 0).any() else -np.inf)
     found, radius = [], 0.0
@@ -83,6 +88,8 @@ def _largest(
                 vector = vector - parts @ known
                 hessenberg[:size, size - 1] += parts
             hessenberg[size, size - 1] = left = np.linalg.norm(vector)
+            if not np.isfinite(left):
+                raise ConvergenceError(NOT_FINITE)
             values, weights = np.linalg.eig(hessenberg[:size, :size])
             order = [k for k in np.argsort(-np.abs(values)) if values[k].imag >= 0]
             for k in order[given:]:

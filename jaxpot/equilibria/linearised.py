@@ -11,13 +11,13 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Complex
 
-from jaxpot.equilibria.arnoldi import rightmost
+from jaxpot.equilibria.arnoldi import NOT_FINITE, rightmost
 from jaxpot.equilibria.matrices import converged_start
 from jaxpot.inference import fluxes
 from jaxpot.inference.fluxes import FluxChoice
 from jaxpot.inference.scaling import forbidden, is_forbidden
-from jaxpot.inference.solution import Solution
-from jaxpot.regions.calculus import centred, d, delta
+from jaxpot.inference.solution import ConvergenceError, Solution
+from jaxpot.regions.calculus import centred, d, delta, table_sums
 from jaxpot.regions.fields import Field, as_slots, of_slots, of_tables, split
 from jaxpot.regions.graph import RegionGraph
 from jaxpot.regions.nerve import nerve_of
@@ -164,13 +164,18 @@ def _sweep(
 
 def _least_flux(graph: RegionGraph, alive: Field, flux: Field) -> Field:
     """The shortest flux that moves the allowed entries as this one does, up to constants."""
+    # Means, not sums, so that large tables do not spoil the conditioning.
+    sizes = table_sums(graph, alive)
 
     def normal(flux: Field) -> Field:
-        return d(graph, centred(graph, delta(graph, flux), alive))
+        return d(graph, centred(graph, delta(graph, flux), alive) / sizes)
 
-    eps = float(jnp.finfo(flux.values.dtype).eps)
-    floor = 30 * eps * jnp.linalg.norm(flux.values)
-    return jax.scipy.sparse.linalg.cg(normal, normal(flux), tol=30 * eps, atol=floor)[0]
+    # The system is singular, so asked for more than rounding allows, the iteration would blow up.
+    wanted, eps = normal(flux), float(jnp.finfo(flux.values.dtype).eps)
+    allowed = eps**0.75 * jnp.linalg.norm(wanted.values) + 8 * eps * jnp.linalg.norm(flux.values)
+    least = jax.scipy.sparse.linalg.cg(normal, wanted, tol=0, atol=allowed, maxiter=1000)[0]
+    error = jnp.linalg.norm((normal(least) - wanted).values)
+    return least * jnp.where(error <= 10 * allowed, 1, jnp.nan)
 
 
 def _all(sweeps: _Sweeps) -> np.ndarray:
@@ -186,7 +191,7 @@ def _all(sweeps: _Sweeps) -> np.ndarray:
         for count in (0, 1)
     )
     if not np.isfinite(stepped).all():
-        raise ValueError("the flux has no finite derivative at this equilibrium")
+        raise ConvergenceError(NOT_FINITE)
     # The singular values of a projection are 0, or at least 1.
     vectors, sizes, _ = np.linalg.svd(projection)
     basis = vectors[:, sizes > 0.5]

@@ -43,7 +43,7 @@ def solve_variational(
 ) -> Field:
     r"""Problem 1: consistent beliefs $p$ at which `variational_free_energy` is critical.
 
-    By Theorem 1 they are those of `solve`, which has the same arguments and derivatives.
+    By Theorem 1 they are those of `solve`, as are the arguments and the derivatives.
 
     >>> scopes, states, energies = jp.ising(jp.lattice((3, 3)), 0.4, 0.1)
     >>> p = jp.equilibria.solve_variational(jp.RegionGraph(scopes, states), energies)

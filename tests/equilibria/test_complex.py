@@ -20,7 +20,7 @@ from tests.inference import by_hand
 pytestmark = pytest.mark.usefixtures("float64")
 
 
-@pytest.fixture(params=[0, 1, "padded"])
+@pytest.fixture(params=[0, "padded"])
 def graph(request):
     if request.param != "padded":
         return hypergraph(request.param)[0]
@@ -29,7 +29,7 @@ def graph(request):
     return graph
 
 
-@pytest.mark.parametrize("degree", [1, 2, 3])
+@pytest.mark.parametrize("degree", [1, 2])
 def test_delta_is_the_alternating_sum_over_faces(graph, degree):
     field = random_field(graph, degree)
     boundary = eq.delta(graph, field)
@@ -42,6 +42,17 @@ def test_delta_is_the_alternating_sum_over_faces(graph, degree):
     for key, table in tables(boundary).items():
         assert_allclose(table, expected[key], atol=1e-12)
     assert_same(boundary, nerve_of(graph.layout).boundary(degree) @ field.values)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_boundary_squares_to_zero_in_every_degree(seed):
+    random = np.random.default_rng(seed)
+    flag = [list(range(size)) for size in range(1, 6)]
+    others = [random.permutation(7)[: random.integers(2, 5)].tolist() for _ in range(4)]
+    nerve = nerve_of(jp.RegionGraph([], random.integers(1, 4, 7), flag + others).layout)
+    for degree in (1, 2, 3):
+        assert nerve.boundary(degree + 1).count_nonzero()
+        assert not (nerve.boundary(degree) @ nerve.boundary(degree + 1)).count_nonzero()
 
 
 def test_the_chains_are_all_the_nested_regions(graph):

@@ -91,3 +91,10 @@ def test_a_long_chain_has_the_eigenvalue_of_a_tree():
     scopes, states, energies = jp.ising(jp.lattice(500), 1.5)
     graph = jp.RegionGraph(scopes, states)
     assert eq.stability(graph, jp.diffuse(graph, energies, 0)).growth == -1
+
+
+def test_colourings_have_forbidden_entries_and_a_known_eigenvalue():
+    scopes, states, energies = jp.potts(jp.lattice((4, 4), True), -np.inf, states=9)
+    graph = jp.RegionGraph(scopes, states)
+    found = eq.stability(graph, jp.diffuse(graph, energies, 0))
+    assert_allclose(found.growth, 3 / 8 - 1, atol=1e-3)
