@@ -10,10 +10,9 @@ import numpy as np
 _FAST = {"cache": True, "fastmath": True, "error_model": "numpy"}
 inline = numba.njit(inline="always", **_FAST)
 parallel = numba.njit(parallel=True, **_FAST)
-helper = numba.njit(**_FAST)
 
 
-@helper
+@inline
 def _least(x):
     low = x[0]
     for i in range(len(x)):
@@ -129,8 +128,10 @@ def tsallis_inf(means, rounds, runs, anytime, reduced_variance):
     regret, arms, gaps = np.zeros(runs), len(means), means - means.min()
     for run in numba.prange(runs):
         sums, p, x, paid = np.zeros(arms), np.empty(arms), -np.sqrt(arms), 0.0
+        scale = np.sqrt(rounds / 2)
         for t in range(1, rounds + 1):
-            scale = np.sqrt(t if anytime else rounds / 2) / (1 + reduced_variance)
+            if anytime:
+                scale = np.sqrt(t) * (0.5 if reduced_variance else 1.0)
             x = _tsallis(sums, scale, x, p)
             arm = _pick(p, 1.0)
             paid += gaps[arm]
@@ -139,7 +140,8 @@ def tsallis_inf(means, rounds, runs, anytime, reduced_variance):
                 for i in range(arms):
                     sums[i] -= 0.5 * (p[i] < 16 / t)
                 loss -= 0.5 * (p[arm] >= 16 / t)
-            sums[arm] += loss / p[arm]
+            if loss:
+                sums[arm] += loss / p[arm]
         regret[run] = paid
     return regret
 

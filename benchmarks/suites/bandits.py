@@ -31,7 +31,7 @@ SIZES = [
     (10, 1024, 3000, 2),
     (2, 1024, 4000, 2),
     (100, 1024, 500, 1),
-    (1000, 512, 150, 1),
+    (1000, 64, 2000, 1),
     (10, 1, 300_000, 0.5),
 ]
 
@@ -43,7 +43,7 @@ def same_mean(ours, theirs):
         error = np.sqrt((ours.var() + theirs.var()) / len(ours))
         np.testing.assert_allclose(ours.mean(), theirs.mean(), atol=5 * error)
     else:
-        # One run says little. Uniform play would be hundreds of times worse.
+        # One run says little, but uniform play would lose 60,000.
         assert abs(ours[0] - theirs[0]) < 5000
 
 
@@ -77,5 +77,5 @@ def cases(quick):
             if size[0] > PRESETS[name]().plays:
                 yield case(name, *size)
     yield case("tsallis_inf", 10, 65536, 200, 2)
-    yield case("tsallis_inf", 1000, 64, 1000, 1)
+    yield case("tsallis_inf", 1000, 1024, 200, 1)
     yield case("tsallis_inf", 10, 1024, 10_000, 15, "vmap of scan")

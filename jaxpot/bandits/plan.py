@@ -27,12 +27,15 @@ def cores() -> int:
 
 
 def layout_for(lanes: int, arms: int, workers: int, on_cpu: bool) -> Layout:
-    """On a CPU, tiles that fill the vector registers and stay in the cache. Elsewhere, one each."""
+    """On a CPU, tiles that fill the vector registers and stay in the cache. Elsewhere, one each.
+
+    With many arms, or few runs, a tile is a lone run, and the vectors lie along its arms.
+    """
     each = math.ceil(lanes / workers)
     if not on_cpu:
         return Layout(workers, 1, each)
     # Lone runs round differently from vectors of them, so this must not depend on the workers.
-    if lanes <= (4 if arms <= 32 else 16 if arms <= 512 else 32):
+    if arms > 640 or lanes <= (4 if arms <= 32 else 16):
         return Layout(workers, each, 1)
     # LLVM unrolls a shorter loop than 32 instead of vectorising it.
     tiles = math.ceil(each / (128 if arms <= 32 else 64 if arms <= 256 else 48))

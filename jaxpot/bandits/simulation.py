@@ -131,7 +131,7 @@ def simulate(
     on_cpu = (jax.default_backend() if mesh is None else mesh.devices.flat[0].platform) == "cpu"
     threads = min(plan.cores(), lanes) if on_cpu and mesh is None and not traced else 1
     layout = plan.layout_for(lanes, arms, threads if mesh is None else mesh.size, on_cpu)
-    work = None if traced else layout.tiles * max(layout.width, 8) * (arms + 8)
+    work = None if traced else layout.tiles * (layout.width * arms + 64)
     calls = plan.pieces_for(marks, work, on_cpu)
     length = int(calls.max()) if traced or record else None
     if mesh is not None:

@@ -83,4 +83,8 @@ class Sum(NamedTuple):
     def add(self, term: Array) -> "Sum":
         term = term + self.error
         value = self.value + term
-        return Sum(value, term - (value - self.value))
+        error = term - (value - self.value)
+        if term.shape[1:] == (1,) and len(term) > UNROLLED:
+            # This changes no value. Without it, XLA adds a lone run's arms one at a time.
+            value, error = (jnp.where(jnp.isnan(term), term, x) for x in (value, error))
+        return Sum(value, error)
