@@ -14,7 +14,8 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, UInt32
 
 from jaxpot.online.arms import PerArm, stored
-from jaxpot.online.checks import floats, require
+from jaxpot.online.checks import floats
+from jaxpot.simplex.rows import require
 
 Instances = Int[Array, " runs"] | None
 # Given the round and random words, one row for all arms or one each: the losses and their means.

@@ -14,9 +14,10 @@ from jaxpot.bandits import engine, noise, plan
 from jaxpot.bandits.environments import Environment, Oblivious, Replay
 from jaxpot.bandits.rounds import Runs, Tile, as_key, instance_shape, is_steady, run_keys
 from jaxpot.online.arms import Sum
-from jaxpot.online.checks import count, is_traced, require
+from jaxpot.online.checks import count, is_traced
 from jaxpot.online.learner import INF, NOT_FINITE, LearnerState, is_sound
 from jaxpot.online.schedules import Tuned
+from jaxpot.simplex.rows import require
 
 # The most entries in any one array of a result: 8 GiB in float32.
 _MOST_ENTRIES = 2**31 - 1

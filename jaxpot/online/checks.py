@@ -1,28 +1,16 @@
-"""Errors for bad values, whether or not they are being traced."""
+"""Numbers from the user, whether or not they are being traced."""
 
-from typing import Any, TypeVar
+from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
 from jaxtyping import Array
 
-T = TypeVar("T")
-
 
 def is_traced(tree: Any) -> bool:
     return any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(tree))
-
-
-def require(value: T, holds: Any, message: str) -> T:
-    """Return `value` if all of `holds` is true, and raise otherwise."""
-    if is_traced(holds):
-        return eqx.error_if(value, ~jnp.all(holds), message)
-    if not np.asarray(holds).all():
-        raise ValueError(message)
-    return value
 
 
 def floats(value: Any) -> Array:

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, ArrayLike, Int
 
-from jaxpot.online.checks import require
 from jaxpot.online.projection import lowest_score
 from jaxpot.simplex import Potential
+from jaxpot.simplex.rows import require
 
 
 class MirrorDescentState(NamedTuple):

@@ -7,8 +7,9 @@ import jax.numpy as jnp
 from jaxtyping import ArrayLike
 
 from jaxpot.online.arms import PerArm
-from jaxpot.online.checks import floats, require
+from jaxpot.online.checks import floats
 from jaxpot.online.parts import Estimator, Step
+from jaxpot.simplex.rows import require
 
 
 def _weighted(step: Step, losses: PerArm, law: PerArm) -> PerArm:

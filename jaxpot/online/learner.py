@@ -11,12 +11,13 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 from jaxpot.online import sampling
 from jaxpot.online.aggregators import FTRL, Tally
 from jaxpot.online.arms import PerArm, PerRun, indicator, stored
-from jaxpot.online.checks import count, floats, is_traced, require
+from jaxpot.online.checks import count, floats, is_traced
 from jaxpot.online.estimators import ImportanceWeighted
 from jaxpot.online.parts import Aggregator, Estimator, Round, Schedule, Step
 from jaxpot.online.projection import is_plain, is_sparse, project
 from jaxpot.online.schedules import ScheduleLike, as_schedule
 from jaxpot.simplex import Potential
+from jaxpot.simplex.rows import require
 
 # With more than this, arms times plays, 2^30 tickets are too coarse a draw.
 _MOST_PAIRS = 2**22

@@ -8,10 +8,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
 from jaxpot.online.arms import PerArm, PerRun, Sum, greatest, least, stored, total
-from jaxpot.online.checks import floats, require
+from jaxpot.online.checks import floats
 from jaxpot.online.parts import Round, Schedule, Step
 from jaxpot.online.projection import project
 from jaxpot.simplex import Exponential, LogBarrier
+from jaxpot.simplex.rows import require
 
 ScheduleLike = ArrayLike | Callable[[Array], ArrayLike] | Schedule
 

@@ -8,8 +8,9 @@ from jax.scipy.special import xlog1py
 from jaxtyping import Array, ArrayLike
 
 from jaxpot.online.arms import stored
-from jaxpot.online.checks import floats, require
+from jaxpot.online.checks import floats
 from jaxpot.simplex import Potential
+from jaxpot.simplex.rows import require
 
 
 def _weight(weight: ArrayLike) -> Array:

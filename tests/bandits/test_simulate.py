@@ -107,6 +107,15 @@ np.testing.assert_allclose(one.regret, four.regret, rtol=1e-5)
     subprocess.run([sys.executable, "-c", program], env=os.environ | settings, check=True)
 
 
+def test_the_layout_for_accelerators_gives_the_same_runs(monkeypatch):
+    def run():
+        return simulate(bandits.log_barrier(), Bernoulli(MEANS), 50, 7, key=KEY).regret
+
+    expected = run()
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    np.testing.assert_allclose(run(), expected, atol=1e-3)
+
+
 def test_a_user_aggregator_runs_as_the_built_in_one():
     results = [
         simulate(INF(jp.Tsallis(0.5), 0.2, aggregator=part), Bernoulli(MEANS), 50, 6, key=KEY)
