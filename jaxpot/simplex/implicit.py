@@ -44,8 +44,8 @@ def _response(
     # The other entries stand in for a free one, so that no derivative of theirs is NaN.
     u = _arguments(potential, rows, solved, free)
     z = jnp.where(free, solved.p / weights, 0.5)
-    if potential._exponential and not rows.clips:
-        slope, stiffness = solved.p, jnp.asarray(rows.mass, z.dtype)
+    if shortcut := potential._known_slopes(rows, solved):
+        slope, stiffness = shortcut
     else:
         slope = jnp.minimum(weights * potential._slope(u, z), jnp.finfo(z.dtype).max ** 0.75)
         slope = jnp.where(free, slope, 0)

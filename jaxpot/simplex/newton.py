@@ -35,11 +35,15 @@ def find_root(
     start: Batch,
     *,
     unrolled: int = 0,
+    hopeful: int = 0,
 ) -> Root:
     """Follow Newton's iterates while they stay in the bracket, and bisect when they do not.
 
     `probe(x)` says whether `x` is below the root and whether it is close enough, and gives the
     next iterate. The search always ends, at a close point or at two adjacent floats.
+
+    Up to `hopeful` steps come first that do not narrow the bracket, and so cost much less. An entry
+    that converges in them has its `value` as both ends.
     """
     lower, upper = (jnp.full_like(start, end) for end in (lower, upper))
 
@@ -60,8 +64,21 @@ def find_root(
         kept = (jnp.where(done, old, new) for old, new in zip(state[0], root, strict=True))
         return Root(*kept), done | stop, count + 1
 
-    unset = jnp.zeros_like(start, bool)
-    state = Root(jnp.clip(start, lower, upper), lower, upper, unset), unset, jnp.int32(0)
+    def hope(state: tuple) -> tuple:
+        x, done, count = state
+        _, close, newton = probe(x)
+        return (
+            jnp.where(~done & (lower <= newton) & (newton <= upper), newton, x),
+            done | close,
+            count + 1,
+        )
+
+    x, done, zero = jnp.clip(start, lower, upper), jnp.zeros_like(start, bool), jnp.int32(0)
+    if hopeful:
+        x, done, _ = lax.while_loop(
+            lambda s: ~jnp.all(s[1]) & (s[2] < hopeful), hope, (x, done, zero)
+        )
+    state = Root(x, jnp.where(done, x, lower), jnp.where(done, x, upper), done), done, zero
     for _ in range(unrolled):
         state = advance(state)
     return lax.while_loop(lambda state: ~jnp.all(state[1]), advance, state)[0]

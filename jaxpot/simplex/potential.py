@@ -196,10 +196,9 @@ class Potential(eqx.Module):
         """Whether the slope of psi may be unbounded at the edge of the support."""
         return True
 
-    @property
-    def _exponential(self) -> bool:
-        """Whether psi is its own slope."""
-        return False
+    def _known_slopes(self, rows: Rows, solved: Solved) -> tuple[Array, Array] | None:
+        """The slopes of the free entries and their sum, if they are cheaper than by `_slope`."""
+        return None
 
     def _defines(self, method: str) -> bool:
         return getattr(type(self), method) is not getattr(Potential, method)

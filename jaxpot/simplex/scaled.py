@@ -24,6 +24,8 @@ from jaxpot.simplex.solve import blend
 _FUSED_SIZE = 4096
 # Rows at least this long start from the solution for the maxima of groups of their scores.
 _LONG_ROW = 512
+# Up to alpha = 2, nearly every row converges within this many plain Newton steps.
+_HOPEFUL_STEPS = 10
 
 
 def softmax_rows(rows: Rows) -> tuple[Entries, PerRow, PerRow]:
@@ -51,7 +53,7 @@ def tsallis_rows(alpha: float | Array, rows: Rows) -> tuple[Entries, PerRow, Per
     leaders = _group_maxima(y, axis) if grouped else y
     top = _top(leaders, axis)
     start = jnp.full_like(top, goal)
-    if grouped or fixed in (1.5, 2):
+    if grouped:
         # The equation is convex and starts above its root, so these steps need no safeguard.
         steps = math.ceil(math.log2(leaders.shape[axis]) * 0.8 * (fixed - 1))
         rough = _probe(d, leaders, top, axis, goal)
@@ -59,9 +61,9 @@ def tsallis_rows(alpha: float | Array, rows: Rows) -> tuple[Entries, PerRow, Per
         start = jnp.where(start > 0, start, goal)
     flat = goal * jnp.asarray(n, y.dtype) ** -d
     lower = jnp.maximum(0.99 * jnp.minimum(goal, flat), 4 * jnp.finfo(y.dtype).tiny)
-    root = find_root(_probe(d, y, top, axis, goal), lower, 1.01 * jnp.maximum(goal, flat), start)
-    # Beyond alpha = 2, even a tiny last step can throw an entry across the edge of the support.
-    r, _, unit = _terms(d, y, top, jnp.where(d > 1, root.lower, root.value))
+    upper = 1.01 * jnp.maximum(goal, flat)
+    root = find_root(_probe(d, y, top, axis, goal), lower, upper, start, hopeful=_HOPEFUL_STEPS)
+    r, _, unit = _terms(d, y, top, root.value)
     p, mass = _normalized(r, rows)
 
     def blended(state: tuple) -> tuple:
@@ -86,8 +88,8 @@ def _probe(d: float | Array, y: Entries, top: PerRow, axis: int, goal: Array | f
         r, slope, unit = _terms(d, y, top, c)
         mass, slope = _paired_sums(r, slope, axis)
         mass = mass / unit
-        if isinstance(d, float) and d == 0.5:
-            slope = slope / (2 * c)
+        if _from_edge(d):
+            slope = slope * (c / d) / unit
         reached = c * _power(mass, d) / goal
         step = (1 - 1 / reached) * mass / slope
         # Dividing by the sum leaves an error of about this, times the top probability.
@@ -97,8 +99,10 @@ def _probe(d: float | Array, y: Entries, top: PerRow, axis: int, goal: Array | f
         curvature = 2 * jnp.maximum(_power(n / mass, 2 * d), 1)
         resolved = slope <= 4 * mass * mass
         close |= (d <= 0.5) & resolved & (curvature * step * step <= eps)
+        # Beyond alpha = 2, even a tiny last step can push an entry out of the support.
+        following = jnp.where(close & (d > 1), c, c - c * step)
         # Empty and NaN rows have nothing to solve.
-        return reached < 1, close | ~(mass > 0), c - c * step
+        return reached < 1, close | ~(mass > 0), following
 
     return probe
 
@@ -111,12 +115,13 @@ def _terms(
     x = y - (top + 0 * c)
     # jax 0.10 keeps a NaN only in the second argument of a fused maximum, and XLA moves constants
     # there. So the limits below are arrays, and come first.
-    if isinstance(d, float) and d in (0.5, 1):
+    if _from_edge(d):
         edge = c / d
         z = jnp.maximum(-edge, x) + edge
-        if d == 0.5:
-            return z * z, z, edge * edge
-        return z, jnp.minimum(z * jnp.finfo(x.dtype).max, 1), edge
+        if d == 1:
+            return z, jnp.minimum(z * jnp.finfo(x.dtype).max, 1), edge
+        slope = _power(z, 1 / d - 1)
+        return slope * z, slope, _power(edge, 1 / d)
     if isinstance(d, float) and d == -0.5:
         root = 2 * c / (2 * c - x)
         return root * root, root * root * root, 1.0
@@ -124,6 +129,11 @@ def _terms(
     w = jnp.maximum(0 * c - 1, x * rate)
     r = jnp.exp(jnp.log1p(w) * (1 / d))
     return r, r / jnp.maximum(1 + w, jnp.finfo(x.dtype).tiny), 1.0
+
+
+def _from_edge(d: float | Array) -> bool:
+    """Whether to measure scores from the edge of the support, which loses digits for small d."""
+    return isinstance(d, float) and 0.25 <= d <= 1
 
 
 def _power(x: Array, exponent: float | Array) -> Array:

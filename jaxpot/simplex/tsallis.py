@@ -106,9 +106,15 @@ class AbstractTsallis(Potential):
     def _steep(self) -> bool:
         return not isinstance(self.alpha, float) or self.alpha > 2
 
-    @property
-    def _exponential(self) -> bool:
-        return self._is(1)
+    def _known_slopes(self, rows: Rows, solved: Solved) -> tuple[Array, Array] | None:
+        p = solved.p
+        if self._is(1) and not rows.clips:
+            return p, jnp.asarray(rows.mass, p.dtype)
+        if self._is(2) and not rows.clips and rows.prior is None:
+            # The size of the support, in arithmetic that XLA streams and that keeps a NaN.
+            support = jnp.minimum(0 * solved.origin + 1, p * jnp.finfo(p.dtype).max)
+            return jnp.ones((), p.dtype), jax.lax.stop_gradient(rows.sum(support))
+        return None
 
     def _prepared(self, rows: Rows) -> Potential:
         alpha = self.alpha
