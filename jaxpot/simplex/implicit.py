@@ -32,7 +32,8 @@ def _solve(potential: "Potential", rows: Rows) -> Solved:
 def _solve_jvp(primals: tuple, tangents: tuple) -> tuple[Solved, Solved]:
     solved = _solve(*primals)
     # Recomputing the slopes leaves little more than P to keep for the backward pass.
-    d_p, d_shift = eqx.filter_checkpoint(_response, prevent_cse=False)(*primals, solved, *tangents)
+    respond = eqx.filter_checkpoint(_response, prevent_cse=False)
+    d_p, d_shift = respond(primals[0], primals[1], solved, tangents[0], tangents[1])
     floored, capped = jax.tree.map(lambda x: jnp.zeros(x.shape, jax.dtypes.float0), solved[3:])
     return solved, Solved(d_p, d_shift, jnp.zeros_like(solved.origin), floored, capped)
 

@@ -53,7 +53,7 @@ def tsallis_rows(alpha: float | Array, rows: Rows) -> tuple[Entries, PerRow, Per
     leaders = _group_maxima(y, axis) if grouped else y
     top = _top(leaders, axis)
     start = jnp.full_like(top, goal)
-    if grouped:
+    if grouped or fixed in (1.5, 2):
         # The equation is convex and starts above its root, so these steps need no safeguard.
         steps = math.ceil(math.log2(leaders.shape[axis]) * 0.8 * (fixed - 1))
         rough = _probe(d, leaders, top, axis, goal)

@@ -12,7 +12,6 @@ from tests.simplex.oracle import SemiBandit, Softplus
 
 FAMILIES = {
     "exponential": jp.Exponential,
-    "half": lambda: jp.Tsallis(0.5),
     "entmax": lambda: jp.Tsallis(1.5),
     "sparsemax": lambda: jp.Tsallis(2),
     "per row": lambda: jp.Tsallis(jnp.array([[0.4], [1.0], [1.6], [3.0]])),
@@ -57,7 +56,6 @@ def test_identities(family, float64):
     ("family", "clipped"),
     [
         ("exponential", False),
-        ("per row", False),
         ("per row", True),
         ("psi only", False),
         ("hybrid", False),

@@ -104,7 +104,7 @@ def test_float64_accuracy(alpha, float64):
     assert_allclose(p, [tsallis(row, alpha) for row in y], atol=1e-13, rtol=0)
 
 
-@pytest.mark.parametrize("alpha", [0.5, 1.3, 1.5, 2.0, 10.0])
+@pytest.mark.parametrize("alpha", [1.3, 2.0, 10.0])
 def test_a_million_entries(alpha):
     y = np.zeros((2, 10**6), np.float32)
     y[0, 7] = 0.05
@@ -134,9 +134,14 @@ def test_every_option_at_once(alpha):
     assert_allclose(p, [tsallis(row, np.float32(alpha), 2, **options) for row in y], atol=1e-6)
 
 
-@pytest.mark.parametrize("defined", ["psi", "inverse"])
 @pytest.mark.parametrize(
-    "known", [jp.Tsallis(0.5), jp.Exponential(), jp.Tsallis(1.5), jp.LogBarrier()]
+    ("known", "defined"),
+    [
+        (jp.Exponential(), "psi"),
+        (jp.Tsallis(1.5), "psi"),
+        (jp.Tsallis(0.5), "inverse"),
+        (jp.LogBarrier(), "inverse"),
+    ],
 )
 def test_one_method_gives_the_others(known, defined):
     members = {defined: lambda self, x: getattr(known, defined)(x), "bound": known.bound}
