@@ -1,0 +1,7 @@
+#!/usr/bin/env bash
+# Installs the libraries that the benchmarks compare with, into the active environment.
+set -euo pipefail
+
+python -m pip install torch entmax qjax numba pyagrum
+# PGMax pins versions of JAX that are long gone, and runs well on the current one.
+python -m pip install --no-deps pgmax
