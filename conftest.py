@@ -1,6 +1,10 @@
 """Fixtures for the tests, and the names that docstring examples may use."""
 
+import os
 from pathlib import Path
+
+# Before NumPy loads. Idle BLAS threads spin, and starve the other test processes.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +24,15 @@ def _release_compiled_code():
     # Each executable holds memory maps, and a process may have only so many.
     yield
     jax.clear_caches()
+
+
+@pytest.fixture(scope="module")
+def quick_compilation():
+    """For tests on tiny models, where nearly all the time would go into optimising their code."""
+    before = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)
 
 
 @pytest.fixture

@@ -51,7 +51,9 @@ print(f"Digits: {accuracy:.1%} right on held-out images, {possible.mean():.1f} o
 assert accuracy >= 0.95
 
 axes[0].bar(range(1, 11), np.bincount(possible, minlength=11)[1:])
-axes[0].set(xlabel="digits with a probability above 0", ylabel="held-out images", xticks=range(1, 11))
+axes[0].set(
+    xlabel="digits with a probability above 0", ylabel="held-out images", xticks=range(1, 11)
+)
 axes[0].set_title(f"Tsallis(1.5) classifier: {accuracy:.1%} accurate")
 
 # %% [markdown]
@@ -94,7 +96,7 @@ def free_energy(couplings, graph):
 value, gradient = free_energy(couplings, graph)
 frustrated = np.asarray(gradient * couplings > 0)
 print(f"Spin glass: free energy {value:.2f} on plaquettes, or {value / 32**2:.4f} per spin")
-print(f"  gradient in the {len(edges)} couplings: {np.round(gradient[:4], 3)} ...")
+print(f"  gradient in the {len(edges)} couplings: {np.asarray(gradient[:4]).round(3)} ...")
 
 for name, chosen in {"satisfied": ~frustrated, "frustrated": frustrated}.items():
     axes[2].scatter(couplings[chosen], gradient[chosen], s=5, label=f"{chosen.sum()} {name} edges")

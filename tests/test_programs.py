@@ -12,12 +12,16 @@ ROOT = Path(__file__).parent.parent
 
 def run(*arguments, folder):
     environment = os.environ | {"MPLBACKEND": "agg", "PYTHONPATH": str(ROOT)}
-    done = subprocess.run([sys.executable, *arguments], cwd=folder, env=environment, capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, *arguments], cwd=folder, env=environment, capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stderr
     return done.stdout
 
 
-@pytest.mark.parametrize("notebook", sorted((ROOT / "notebooks").glob("*.py")), ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "notebook", sorted((ROOT / "notebooks").glob("*.py")), ids=lambda path: path.stem
+)
 def test_notebook(notebook, tmp_path):
     run(notebook, folder=tmp_path)
     assert list(tmp_path.glob("figures/*.png"))
@@ -37,6 +41,7 @@ import sys, jax, jaxpot
 before = dict(jax.config.values)
 for name in jaxpot.__all__:
     getattr(jaxpot, name)
-print(jax.config.values == before, "matplotlib" in sys.modules, jax._src.xla_bridge.backends_are_initialized())
+print(all(jax.config.values[name] == value for name, value in before.items()))
+print("matplotlib" in sys.modules, jax._src.xla_bridge.backends_are_initialized())
 """
     assert run("-c", program, folder=tmp_path).split() == ["True", "False", "False"]

@@ -88,7 +88,8 @@ class Memory:
             return f"{ours:.3g} MB | | (PGMax missing) | | |"
         theirs = peer.lower(problem.energies).compile().memory_analysis().temp_size_in_bytes / 1e6
         verdict = "" if theirs >= 10 * ours else ", missed"
-        return f"{ours:.3g} MB | | PGMax, 200 sweeps | {theirs:.3g} MB | {theirs / ours:.3g}x | 10x{verdict}"
+        cells = f"{ours:.3g} MB | | PGMax, 200 sweeps | {theirs:.3g} MB"
+        return f"{cells} | {theirs / ours:.3g}x | 10x{verdict}"
 
 
 def cases(quick):

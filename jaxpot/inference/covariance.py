@@ -56,7 +56,7 @@ class LinearResponse(eqx.Module):
         )
         return jax.vmap(self.covariance_product)(indicators)[:, first, : states[first]].T
 
-    def susceptibility(self, values: ArrayLike = (1.0, -1.0)) -> Float[Array, ""]:
+    def susceptibility(self, values: ArrayLike | Sequence[float] = (1.0, -1.0)) -> Float[Array, ""]:
         r"""$\beta \mathrm{Var}(M) / N$, where $M = \sum_i m(x_i)$ and there are N variables.
 
         `values` gives m for each state, or for each variable and state. The default is Ising spins.

@@ -6,6 +6,7 @@ from typing import TypeVar
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+from jax.core import Tracer
 from jaxtyping import Array, ArrayLike, Bool, Int
 
 from jaxpot.inference.inputs import INVALID
@@ -31,7 +32,7 @@ _ERRORS = ((ConvergenceError, UNCONVERGED), (ValueError, IMPOSSIBLE), (ValueErro
 
 
 def is_traced(tree: object) -> bool:
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+    return any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(tree))
 
 
 def input_fault(invalid: Bool[Array, ""], impossible: Bool[Array, ""]) -> Int[Array, ""]:

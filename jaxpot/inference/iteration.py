@@ -63,7 +63,7 @@ def begin(problem: Problem, flux: Slots, step_size: Array, hopeless: Bool[Array,
 
 
 def sweeps_to_go(run: Run) -> Int[Array, ""]:
-    """A stride that is unlikely to overshoot: a sweep seldom does better than halve the residual."""
+    """A stride that is unlikely to overshoot: a sweep seldom more than halves the residual."""
     halvings = jnp.nan_to_num(jnp.log2(run.residual / run.tol))
     return jnp.clip(1.5 * halvings, STRIDE, 4 * STRIDE).astype(jnp.int32)
 

@@ -34,7 +34,7 @@ def log_weight(
     `throw=False`. Traced data is taken to have hidden variables, unless `hidden=False`.
 
     >>> scopes, states, energies = jp.ising(jp.lattice((2,)), 0.5)
-    >>> jp.log_weight(jp.RegionGraph(scopes, states), energies, np.array([[0, 0], [0, 1]])).tolist()
+    >>> jp.log_weight(jp.RegionGraph(scopes, states), energies, [[0, 0], [0, 1]]).tolist()
     [0.5, -0.5]
     """
     structure = graph.structure

@@ -41,6 +41,6 @@ class Solution(eqx.Module):
     steps: Int[Array, ""]
     residual: Float[Array, ""]
     exact: bool = eqx.field(static=True)
-    flux: Float[Array, " slot_entry"] | None = None
+    flux: tuple[Array, ...] | None = None
     potential: tuple[Array, ...] | None = None
     history: Float[Array, " step"] | None = None

@@ -109,8 +109,8 @@ def reach(largest_energy: Float[Array, ""] | float) -> Float[Array, ""] | float:
 
 
 def largest(arrays: Iterable[Array]) -> Float[Array, ""]:
-    """The largest entry, at least 0, or NaN if there is one."""
-    tops = [jnp.max(array, initial=0) for array in arrays]
+    """The largest entry, at least 0, or inf if one is NaN, which jax 0.10 would drop."""
+    tops = [jnp.max(jnp.where(jnp.isnan(array), jnp.inf, array), initial=0) for array in arrays]
     return jnp.max(jnp.stack(tops)) if tops else jnp.zeros((), jnp.float32)
 
 

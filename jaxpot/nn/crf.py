@@ -60,7 +60,7 @@ class CRF(eqx.Module):
         hidden: bool | None = None,
         **options: Any,
     ) -> Float[Array, ""]:
-        r"""$-\ln P(x \mid u)$. A label of -1 is summed out; `hidden=False` says that there is none."""
+        r"""$-\ln P(x \mid u)$. Labels of -1 are summed out; `hidden=False` says there are none."""
         energies, padding = self.network(inputs), 0.0
         if where is not None:
             energies, _ = without_padding(self.graph, energies, where)

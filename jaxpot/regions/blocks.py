@@ -269,7 +269,7 @@ def kept_shape(states: tuple[int, ...], axes: int) -> tuple[int, ...]:
 
 
 def reduction_plan(states: tuple[int, ...], slots: tuple[int, ...]) -> list[tuple[int, int]]:
-    """Steps (table, axis) that reach every slot, one axis at a time, sharing the work on the way."""
+    """Steps (table, axis) that reach every slot, one axis at a time, sharing the work."""
 
     def below(table: int, wanted: set[int]) -> list[tuple[int, int]]:
         steps, wanted = [], wanted - {table}

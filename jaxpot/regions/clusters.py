@@ -31,7 +31,7 @@ def plaquettes(
         raise ValueError(f"shape must list the lattice's sides, each at least 1, not {shape}")
     wraps = np.broadcast_to(periodic, len(shape))
     sites = np.arange(math.prod(shape)).reshape(shape)
-    squares = [np.empty((0, 4), int)]
+    squares: list[np.ndarray] = [np.empty((0, 4), int)]
     for first, second in itertools.combinations(range(len(shape)), 2):
         shifts = ((0, 0), (0, -1), (-1, 0), (-1, -1))
         corners = np.stack([np.roll(sites, shift, (first, second)) for shift in shifts], axis=-1)

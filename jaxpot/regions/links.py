@@ -73,7 +73,7 @@ def restrictions(poset: Poset, regions: np.ndarray, axes: np.ndarray) -> tuple[n
     """For every entry of each region: which item it is from, itself, and its part on `axes`."""
     check_links(poset.entries[regions].sum())
     shapes, shape_of = poset.shapes
-    columns = [np.zeros((3, 0), np.int32)]
+    columns: list[np.ndarray] = [np.zeros((3, 0), np.int32)]
     for number in np.unique(shape_of[regions]):
         shape, items = shapes[number], np.flatnonzero(shape_of[regions] == number)
         kept = axes[items, None] >> np.arange(len(shape)) & 1

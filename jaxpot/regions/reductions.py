@@ -22,7 +22,7 @@ UNROLL = 16
 # Longer sums are taken in two stages, which keeps float32 accurate.
 RUN = 64
 
-_IN_BOUNDS = lax.GatherScatterMode.PROMISE_IN_BOUNDS
+_IN_BOUNDS = "promise_in_bounds"
 
 # On CPU, XLA would otherwise compute a shared value again inside each of its consumers.
 keep = lax.optimization_barrier
@@ -99,7 +99,7 @@ class Segments(eqx.Module):
 
 @final
 class PaddedSum(eqx.Module):
-    """Sums of chosen places, as gathers, for sums of similar numbers of terms. Padding has the index -1."""
+    """Sums of similar numbers of chosen places, as gathers. Padding has the index -1."""
 
     places: Int[Array, "width sum"]
 
@@ -126,7 +126,7 @@ class ScatteredSum(eqx.Module):
 
 
 def sums_by_target(target: Int[np.ndarray, " place"], count: int) -> PaddedSum | ScatteredSum:
-    """The faster way to add each place to its target. Targets outside `range(count)` are skipped."""
+    """The faster way to add each place to its target. Those outside `range(count)` are skipped."""
     counted = (target >= 0) & (target < count)
     places, chosen = np.flatnonzero(counted).astype(np.int32), target[counted]
     # Building a sparse matrix is a counting sort.

@@ -7,6 +7,8 @@ from numpy.testing import assert_allclose
 
 import jaxpot as jp
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 FIELDS = ("free_energy", "log_partition", "energy", "entropy", "marginals", "factor_marginals")
 BOWTIE = np.array([[0, 1], [0, 2], [1, 2], [0, 3], [0, 4], [3, 4]])
 PITCHFORK = float(np.arctanh(3 ** (-1 / 3)))
@@ -19,7 +21,7 @@ def grid(clusters):
 
 @pytest.mark.parametrize("clusters", ["bethe", jp.plaquettes((3, 3))], ids=["bethe", "plaquettes"])
 def test_every_field_matches_finite_differences_to_second_order(float64, clusters):
-    """With evidence and forbidden entries. The slope is in reverse mode, and its slope in forward."""
+    """With evidence and forbidden entries. The Hessian is forward over reverse."""
     random = np.random.default_rng(0)
     graph, energies = grid(clusters)
     point, unravel = ravel_pytree((energies, 0.8))

@@ -12,6 +12,8 @@ from jaxpot.regions.blocks import DenseBlock, FlatBlock
 from jaxpot.regions.log_space import logsumexp
 from tests.inference import by_hand
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 
 def assert_follows_the_closed_form(graph, states, factors):
     """Three steps, so that any slip in an operator shows, even one that convergence would hide."""

@@ -12,6 +12,8 @@ from jaxpot import progress
 from jaxpot.inference import solver
 from tests.inference import by_hand
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 INF = np.inf
 STRICT = {"tol": 1e-13, "perturb": 0}
 
