@@ -55,7 +55,7 @@ def _response(
     # How each entry would move if the shift stood still.
     drift, lift = jnp.zeros_like(z), 0.0
     if d_rows.y is not None:
-        drift += slope * jnp.where(free, d_rows.y, 0)
+        drift += slope * _masked_tangent(free, d_rows.y)
     if d_rows.prior is not None:
         drift += jnp.where(free, z * d_rows.prior, 0)
     if not is_zero(d_potential):
@@ -67,7 +67,12 @@ def _response(
             held += jnp.where(clipped, d_bound, 0)
 
     d_total = 0.0 if d_rows.total is None else d_rows.total
-    compliance = jnp.where(stiffness == 0, 0, 1 / jnp.where(stiffness == 0, 1, stiffness))
+    if shortcut and rows.total is None:
+        # Only an empty row has no stiffness, and nothing there moves. With no selection, XLA
+        # streams the slopes and both their sums in one pass.
+        compliance = 1 / jnp.maximum(jnp.finfo(z.dtype).tiny ** 0.45, stiffness)
+    else:
+        compliance = jnp.where(stiffness == 0, 0, 1 / jnp.where(stiffness == 0, 1, stiffness))
     d_shift = (d_total - rows.sum(drift + held)) * compliance
     # Selecting last keeps an infinite cotangent of a zero entry, as from log p, out of the rest.
     d_p = jnp.where(free, drift + slope * d_shift, held)
@@ -76,6 +81,17 @@ def _response(
         slack = slope > stiffness / 2
         d_p = jnp.where(slack, d_total - rows.sum(jnp.where(slack, 0, d_p)), d_p)
     return d_p, d_shift - jnp.where(stiffness == 0, 0, lift)
+
+
+def _masked_tangent(free: Array, tangent: Entries) -> Entries:
+    """`where(free, tangent, 0)`, ahead of a slope that is 0 on the other entries anyway.
+
+    It keeps out a masked score's infinite tangent. Going backwards there is nothing to keep out,
+    and without the selection XLA streams the whole pass.
+    """
+    return lax.custom_linear_solve(
+        lambda x: x, tangent, lambda _, x: jnp.where(free, x, 0), lambda _, x: x
+    )
 
 
 def _arguments(potential: "Potential", rows: Rows, solved: Solved, chosen: Array) -> Entries:

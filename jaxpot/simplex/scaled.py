@@ -10,6 +10,7 @@ The passes below are written that way.
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -53,17 +54,22 @@ def tsallis_rows(alpha: float | Array, rows: Rows) -> tuple[Entries, PerRow, Per
     leaders = _group_maxima(y, axis) if grouped else y
     top = _top(leaders, axis)
     start = jnp.full_like(top, goal)
-    if grouped or fixed in (1.5, 2):
+    if grouped or fixed in (1.5, 2) or _is_smooth(d):
         # The equation is convex and starts above its root, so these steps need no safeguard.
         steps = math.ceil(math.log2(leaders.shape[axis]) * 0.8 * (fixed - 1))
-        rough = _probe(d, leaders, top, axis, goal)
+        rough = _probe(d, leaders, top, axis, goal, rough=_is_smooth(d))
         start = lax.fori_loop(0, steps, lambda _, c: rough(c)[2], start)
         start = jnp.where(start > 0, start, goal)
     flat = goal * jnp.asarray(n, y.dtype) ** -d
     lower = jnp.maximum(0.99 * jnp.minimum(goal, flat), 4 * jnp.finfo(y.dtype).tiny)
     upper = 1.01 * jnp.maximum(goal, flat)
     root = find_root(_probe(d, y, top, axis, goal), lower, upper, start, hopeful=_HOPEFUL_STEPS)
-    r, _, unit = _terms(d, y, top, root.value)
+    r, slope, unit = _terms(d, y, top, root.value)
+    if _is_smooth(d):
+        # One more Newton step, taken on the terms themselves, saves a pass with a power in it.
+        edge = root.value / d
+        lift = (rows.mass * d ** (-1 / d) - rows.sum(r)) / _positive_sum(slope, axis, 0.5)
+        r, unit = jnp.maximum(0 * lift, r + slope * lift), unit * (1 + lift / edge)
     p, mass = _normalized(r, rows)
 
     def blended(state: tuple) -> tuple:
@@ -80,12 +86,14 @@ def tsallis_rows(alpha: float | Array, rows: Rows) -> tuple[Entries, PerRow, Per
     return p, rows.mass * unit / mass, top
 
 
-def _probe(d: float | Array, y: Entries, top: PerRow, axis: int, goal: Array | float) -> Callable:
-    """One pass over the scores, for `find_root`."""
+def _probe(
+    d: float | Array, y: Entries, top: PerRow, axis: int, goal: Array | float, rough: bool = False
+) -> Callable:
+    """One pass over the scores, for `find_root`. A `rough` one only serves to find a start."""
     n, eps = y.shape[axis], jnp.finfo(y.dtype).eps
 
     def probe(c: PerRow) -> tuple[Array, Array, PerRow]:
-        r, slope, unit = _terms(d, y, top, c)
+        r, slope, unit = (_rough_terms if rough else _terms)(d, y, top, c)
         mass, slope = _paired_sums(r, slope, axis)
         mass = mass / unit
         if _from_edge(d):
@@ -96,9 +104,14 @@ def _probe(d: float | Array, y: Entries, top: PerRow, axis: int, goal: Array | f
         error = jnp.abs(reached - 1) / jnp.maximum(d, 1)
         close = error <= 2 * eps * jnp.where(d > 1, 1, jnp.minimum(mass, 32))
         # Up to alpha = 3/2 the curvature is bounded, so the last step needs no pass to confirm it.
-        curvature = 2 * jnp.maximum(_power(n / mass, 2 * d), 1)
+        if _is_smooth(d):
+            # By the power-mean inequality. A second step follows, which squares the error again.
+            curvature = (1 / d - 1) / 2 * _power(n / slope, d / (1 - d))
+            left = (curvature + 0.5 / d**2) * (curvature * step * step) ** 2
+        else:
+            left = 2 * jnp.maximum(_power(n / mass, 2 * d), 1) * step * step
         resolved = slope <= 4 * mass * mass
-        close |= (d <= 0.5) & resolved & (curvature * step * step <= eps)
+        close |= (d <= 0.5) & resolved & (left <= eps)
         # Beyond alpha = 2, even a tiny last step can push an entry out of the support.
         following = jnp.where(close & (d > 1), c, c - c * step)
         # Empty and NaN rows have nothing to solve.
@@ -129,6 +142,21 @@ def _terms(
     w = jnp.maximum(0 * c - 1, x * rate)
     r = jnp.exp(jnp.log1p(w) * (1 / d))
     return r, r / jnp.maximum(1 + w, jnp.finfo(x.dtype).tiny), 1.0
+
+
+def _rough_terms(d: Any, y: Entries, top: PerRow, c: PerRow) -> tuple[Entries, Entries, PerRow]:
+    """As `_terms`, with a line in place of the fractional part of the power."""
+    whole, edge = math.floor(1 / d), c / d
+    # The line is exact at the top score, and at 0.55 of the way up from the edge.
+    tilt = (1 - 0.55 ** (1 / d - whole)) / (1 - 0.55)
+    z = jnp.maximum(-edge, y - (top + 0 * c)) + edge
+    slope = z ** (whole - 1) * ((1 - tilt) * edge + tilt * z)
+    return slope * z, slope, edge ** (whole + 1)
+
+
+def _is_smooth(d: float | Array) -> bool:
+    """Whether psi is a general power, whose curvature vanishes at the edge of the support."""
+    return isinstance(d, float) and 0.25 <= d < 0.45
 
 
 def _from_edge(d: float | Array) -> bool:
@@ -166,8 +194,12 @@ def _top(y: Entries, axis: int) -> PerRow:
     return jnp.expand_dims(lax.reduce(y, least, lax.max, (axis,)), axis)
 
 
+def _positive_sum(terms: Entries, axis: int, power: float = 1) -> PerRow:
+    """Starting the sum above 0 gives a masked row zeros, with no selection."""
+    least = np.asarray(jnp.finfo(terms.dtype).tiny ** power, terms.dtype)
+    return jnp.expand_dims(lax.reduce(terms, least, lax.add, (axis,)), axis)
+
+
 def _normalized(r: Entries, rows: Rows) -> tuple[Entries, PerRow]:
-    # Starting the sum above 0 gives a masked row zeros, with no selection.
-    mass = lax.reduce(r, jnp.finfo(r.dtype).tiny, lax.add, (rows.axis,))
-    mass = jnp.expand_dims(mass, rows.axis)
+    mass = _positive_sum(r, rows.axis)
     return (r / mass if rows.total is None else r / mass * rows.total), mass

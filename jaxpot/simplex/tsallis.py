@@ -1,5 +1,6 @@
 """The Tsallis potentials, and the exponential that is their limit at alpha = 1."""
 
+import functools
 import math
 from typing import Any, final
 
@@ -113,7 +114,15 @@ class AbstractTsallis(Potential):
         if self._is(2) and not rows.clips and rows.prior is None:
             # The size of the support, in arithmetic that XLA streams and that keeps a NaN.
             support = jnp.minimum(0 * solved.origin + 1, p * jnp.finfo(p.dtype).max)
-            return jnp.ones((), p.dtype), jax.lax.stop_gradient(rows.sum(support))
+            return jax.lax.stop_gradient((support, rows.sum(support)))
+        if (
+            isinstance(self.alpha, float)
+            and self.alpha < 2
+            and not rows.clips
+            and rows.prior is None
+        ):
+            slope = _power_of_probability(p, 2 - self.alpha)
+            return slope, rows.sum(slope)
         return None
 
     def _prepared(self, rows: Rows) -> Potential:
@@ -149,6 +158,21 @@ class AbstractTsallis(Potential):
         lift = jnp.where(d > 1, -1 / jnp.maximum(d, 1) ** 2, 0)
         change = jnp.where(small, -jnp.where(small, slope, 0) * log * log * series, closed)
         return change * tangent.alpha, lift * tangent.alpha
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _power_of_probability(p: Entries, exponent: float) -> Entries:
+    """For a positive exponent. XLA streams it, since only its derivative needs a selection."""
+    if exponent in (0.5, 1.5):
+        return jnp.sqrt(p) if exponent == 0.5 else jnp.sqrt(p) * p
+    return jnp.exp(exponent * jnp.log(p))
+
+
+@_power_of_probability.defjvp
+def _power_jvp(exponent: float, primals: tuple[Entries], tangents: tuple[Entries]) -> tuple:
+    (p,), (d_p,) = primals, tangents
+    value, empty = _power_of_probability(p, exponent), p == 0
+    return value, exponent * value * (jnp.where(empty, 0, d_p) / jnp.where(empty, 1, p))
 
 
 def _split(t: Array, radius: float) -> tuple[Array, Array]:
