@@ -9,7 +9,7 @@ from jax import lax
 from jaxtyping import Array
 
 from jaxpot.simplex.derived import is_zero, parameter_tangent
-from jaxpot.simplex.rows import Entries, PerRow, Rows, Solved
+from jaxpot.simplex.rows import Entries, PerRow, Rows, Solved, positive_sum
 
 if TYPE_CHECKING:
     from jaxpot.simplex.potential import Potential
@@ -67,15 +67,15 @@ def _response(
             held += jnp.where(clipped, d_bound, 0)
 
     d_total = 0.0 if d_rows.total is None else d_rows.total
+    compliance = jnp.where(stiffness == 0, 0, 1 / jnp.where(stiffness == 0, 1, stiffness))
+    excess = rows.sum(drift + held)
+    d_shift = (d_total - excess) * compliance
+    moved = drift + slope * d_shift
     if shortcut and rows.total is None:
-        # Only an empty row has no stiffness, and nothing there moves. With no selection, XLA
-        # streams the slopes and both their sums in one pass.
-        compliance = 1 / jnp.maximum(jnp.finfo(z.dtype).tiny ** 0.45, stiffness)
-    else:
-        compliance = jnp.where(stiffness == 0, 0, 1 / jnp.where(stiffness == 0, 1, stiffness))
-    d_shift = (d_total - rows.sum(drift + held)) * compliance
+        # The same, with no arithmetic on one number per row, which would split XLA's one pass.
+        moved = drift - slope / positive_sum(slope, rows.axis) * excess
     # Selecting last keeps an infinite cotangent of a zero entry, as from log p, out of the rest.
-    d_p = jnp.where(free, drift + slope * d_shift, held)
+    d_p = jnp.where(free, moved, held)
     if potential._steep:
         # An entry with most of the slope would cancel against itself: it takes up the rest instead.
         slack = slope > stiffness / 2

@@ -6,6 +6,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float
 
 Entries = Float[Array, "*shape"]
@@ -77,6 +78,16 @@ class Solved(NamedTuple):
         if self.floored is None or self.capped is None:
             return self.p != 0
         return (self.p != 0) & ~self.floored & ~self.capped
+
+
+def positive_sum(terms: Entries, axis: int, least: ArrayLike | None = None) -> PerRow:
+    """A sum that starts above 0, so that dividing a masked row by it needs no selection.
+
+    By default it starts high enough for the quotient to have finite derivatives.
+    """
+    least = jnp.finfo(terms.dtype).tiny ** 0.45 if least is None else least
+    start = np.asarray(least, terms.dtype)
+    return jnp.expand_dims(lax.reduce(terms, start, lax.add, (axis,)), axis)
 
 
 def as_float(x: ArrayLike) -> Array:

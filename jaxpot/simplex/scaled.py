@@ -18,7 +18,7 @@ from jax import lax
 from jaxtyping import Array
 
 from jaxpot.simplex.newton import find_root
-from jaxpot.simplex.rows import Entries, PerRow, Rows
+from jaxpot.simplex.rows import Entries, PerRow, Rows, positive_sum
 from jaxpot.simplex.solve import blend
 
 # XLA's CPU library fuses no operation on fewer numbers than this.
@@ -67,9 +67,12 @@ def tsallis_rows(alpha: float | Array, rows: Rows) -> tuple[Entries, PerRow, Per
     r, slope, unit = _terms(d, y, top, root.value)
     if _is_smooth(d):
         # One more Newton step, taken on the terms themselves, saves a pass with a power in it.
-        edge = root.value / d
-        lift = (rows.mass * d ** (-1 / d) - rows.sum(r)) / _positive_sum(slope, axis, 0.5)
-        r, unit = jnp.maximum(0 * lift, r + slope * lift), unit * (1 + lift / edge)
+        # With few rows, any arithmetic on one number per row would split the pass in two.
+        wanted, found = rows.mass * d ** (-1 / d), rows.sum(r)
+        stiffness = positive_sum(slope, axis)
+        share = slope / stiffness
+        r = jnp.maximum(0 * top, r + (share * wanted - share * found))
+        unit *= 1 + (wanted - found) * d / root.value / stiffness
     p, mass = _normalized(r, rows)
 
     def blended(state: tuple) -> tuple:
@@ -194,12 +197,6 @@ def _top(y: Entries, axis: int) -> PerRow:
     return jnp.expand_dims(lax.reduce(y, least, lax.max, (axis,)), axis)
 
 
-def _positive_sum(terms: Entries, axis: int, power: float = 1) -> PerRow:
-    """Starting the sum above 0 gives a masked row zeros, with no selection."""
-    least = np.asarray(jnp.finfo(terms.dtype).tiny ** power, terms.dtype)
-    return jnp.expand_dims(lax.reduce(terms, least, lax.add, (axis,)), axis)
-
-
 def _normalized(r: Entries, rows: Rows) -> tuple[Entries, PerRow]:
-    mass = _positive_sum(r, rows.axis)
+    mass = positive_sum(r, rows.axis, jnp.finfo(r.dtype).tiny)
     return (r / mass if rows.total is None else r / mass * rows.total), mass
