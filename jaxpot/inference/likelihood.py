@@ -46,7 +46,9 @@ def log_weight(
         )
     if hidden is None:
         hidden = is_traced(data) or bool((data < 0).any())
-    outside = ((data < -int(hidden)) | (data >= structure.states)).any()
+    # An unsigned type cannot be compared with -1.
+    lowest = -1 if hidden and data.dtype.kind == "i" else 0
+    outside = ((data < lowest) | (data >= structure.states)).any()
     message = "data holds a state that its variable does not have; states count from 0"
     message += ", and -1 is hidden" if hidden else ", and hidden=False allows no -1"
     rows = jnp.asarray(raise_if(data, outside, ValueError(message)), jnp.int32).reshape(

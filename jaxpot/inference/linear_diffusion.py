@@ -4,6 +4,7 @@ It moves only the flux, so the total energy is conserved. Differentiating the fi
 update in V instead would be wrong: every consistent V is one, whatever the energies.
 """
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -18,6 +19,9 @@ from jaxpot.regions.reductions import choose
 # A linear sweep is cheap beside a step of acceleration, so several go between those.
 STRIDE = 6
 MEMORY = 4
+# A frustrated model's minimum may repel the diffusion in many directions, and acceleration must
+# remember them all. That second try is made where the flux has few enough entries.
+LONG_MEMORY, LONG_MEMORY_ENTRIES = 16, 2**14
 
 
 class Equilibrium(NamedTuple):
@@ -68,9 +72,6 @@ def solve(potential: Tables, at: Equilibrium, change: Tables, newton: Bool[Array
     def linear_residual(flux: Slots) -> Slots:
         return tuple(map(jnp.add, linear(flux), offset))
 
-    def advance(flux: Slots, left: Slots) -> Slots:
-        return sweep.advance(operators, flux, left, at.step_size, jnp.inf)
-
     def size(weights: Slots, parts: Slots) -> Array:
         return sweep.largest(map(jnp.abs, map(jnp.multiply, weights, parts))).astype(dtype)
 
@@ -78,7 +79,10 @@ def solve(potential: Tables, at: Equilibrium, change: Tables, newton: Bool[Array
     forcing = jnp.where(newton, 1, size(tuple(map(jnp.exp, state.log_tables)), change))
     share = jnp.where(newton, 1e-3, jnp.maximum(at.tol, 4 * eps))
 
-    def stride(last: _Iterate) -> _Iterate:
+    def stride(step_size: Array | float, last: _Iterate) -> _Iterate:
+        def advance(flux: Slots, left: Slots) -> Slots:
+            return sweep.advance(operators, flux, left, step_size, jnp.inf)
+
         flux = lax.fori_loop(
             0, STRIDE - 1, lambda _, flux: advance(flux, linear_residual(flux)), last.flux
         )
@@ -92,11 +96,18 @@ def solve(potential: Tables, at: Equilibrium, change: Tables, newton: Bool[Array
         flux = choose(converged, flux, mixed)
         return _Iterate(last.steps + STRIDE, flux, history, error, converged)
 
+    def iterate(memory: int, step_size: Array | float, done: Array, flux: Slots) -> _Iterate:
+        history = anderson.empty_history(flux, memory)
+        return lax.while_loop(
+            lambda last: ~last.converged & (last.steps < at.max_steps),
+            functools.partial(stride, step_size),
+            _Iterate(jnp.int32(0), flux, history, first_error, done),
+        )
+
     zeros = operators.zero_slots(dtype)
-    start = _Iterate(
-        jnp.int32(0), zeros, anderson.empty_history(zeros, MEMORY), first_error, first_error == 0
-    )
-    end = lax.while_loop(lambda last: ~last.converged & (last.steps < at.max_steps), stride, start)
+    end = iterate(MEMORY, at.step_size, first_error == 0, zeros)
+    if sum(map(jnp.size, zeros)) <= LONG_MEMORY_ENTRIES:
+        end = iterate(LONG_MEMORY, 0.5, end.converged, choose(end.converged, end.flux, zeros))
     cause = jnp.maximum(jnp.maximum(first_error, forcing), jnp.finfo(dtype).tiny)
     effect = size(marginals, end.flux)
     return Solved(end.flux, effect, effect / cause, end.converged)

@@ -15,9 +15,10 @@ from jaxpot.regions.operators import Slots, Tables
 from jaxpot.regions.reductions import choose
 
 SINGULAR = (
-    "the beliefs have no reliable derivative here: the equilibrium is singular, or so nearly that"
-    " its linear response did not converge. Move the couplings or beta away from the critical"
-    " point, raise max_steps, or use float64; throw=False gives NaN instead"
+    "the beliefs have no reliable derivative here: their linear response did not converge, as at a"
+    " singular equilibrium or in a strongly frustrated model. Move the couplings or beta away from"
+    " the critical point, choose larger clusters, raise max_steps, or use float64; throw=False gives"
+    " NaN instead"
 )
 
 NEWTON_STEPS = 3
@@ -44,7 +45,7 @@ def _implicit_jvp(throw: bool, primals: tuple[Tables, Equilibrium], tangents: tu
         )
 
     def solve(_: object, change: Tables) -> Tables:
-        motion, reliable = _response(lax.stop_gradient(potential), at, change)
+        motion, reliable = _response(*lax.stop_gradient((potential, beliefs)), at, change)
         motion = tuple(jnp.where(reliable, part, jnp.nan) for part in motion)
         return eqx.error_if(motion, at.converged & ~reliable, SINGULAR) if throw else motion
 
@@ -82,7 +83,9 @@ class _Refinement(NamedTuple):
     goes_on: Bool[Array, ""]
 
 
-def _response(potential: Tables, at: Equilibrium, change: Tables) -> tuple[Tables, Bool[Array, ""]]:
+def _response(
+    potential: Tables, beliefs: Tables, at: Equilibrium, change: Tables
+) -> tuple[Tables, Bool[Array, ""]]:
     """The motion of the beliefs under a change of the potential, and whether to trust it.
 
     A residual r, amplified by κ, leaves the flux off by κr and the motion by a share κ²r. Where
@@ -90,9 +93,7 @@ def _response(potential: Tables, at: Equilibrium, change: Tables) -> tuple[Table
     point it never does.
     """
     largest_amplification = 4 / float(jnp.finfo(at.tol.dtype).eps) ** 0.5
-    size = sweep.largest(map(jnp.abs, change))
-    unit = jnp.where(size > 0, size, 1)
-    change = tuple(part / unit for part in change)
+    change, size = _normalised(beliefs, change)
 
     # Responses and Newton steps take turns in one loop, so that the solver is compiled once.
     def refine(last: _Refinement) -> _Refinement:
@@ -124,3 +125,15 @@ def _response(potential: Tables, at: Equilibrium, change: Tables) -> tuple[Table
         (change, end.flux_change),
     )
     return tuple(part * size for part in motion), end.reliable
+
+
+def _normalised(beliefs: Tables, change: Tables) -> tuple[Tables, Float[Array, ""]]:
+    """A change whose effect is of order 1, and the factor that was taken out of it.
+
+    The slope of ln p is huge on a rare state, and dividing by that would flush the others to 0.
+    """
+    change = tuple(jnp.where(p == 0, 0, part) for p, part in zip(beliefs, change, strict=True))
+    effect = sweep.largest(map(jnp.abs, map(jnp.multiply, beliefs, change)))
+    largest = sweep.largest(map(jnp.abs, change))
+    size = jnp.maximum(effect, largest * float(jnp.finfo(effect.dtype).tiny) ** 0.75)
+    return tuple(part / jnp.where(size > 0, size, 1) for part in change), size

@@ -86,6 +86,8 @@ def solve(
         return run(recovers=True, throw=throw)[0]
     # Outside `jit`, the recovery is compiled only once it turns out to be needed.
     solution, fault = run(recovers=False, throw=False)
+    if is_traced(fault):  # Constants, inside the caller's `jit`.
+        return run(recovers=True, throw=throw)[0]
     if int(fault) == Fault.UNCONVERGED:
         solution, fault = run(recovers=True, throw=False)
     return raise_fault(solution, fault) if throw else solution

@@ -13,6 +13,9 @@ from jaxpot.regions.operators import Operators, Slots, Tables
 
 WarmStart = tuple[Slots, Tables]
 
+# An earlier flux is dropped if it is this many times what one sweep can undo.
+STALE = 16
+
 
 def warm_start(operators: Operators, init: Solution | None) -> WarmStart | None:
     """What an earlier solution hands on, once it is known to fit these regions."""
@@ -46,7 +49,11 @@ def first_flux(
             jnp.where(is_forbidden(new) & is_forbidden(old), 0, jnp.abs(new - old))
             for new, old in zip(lax.stop_gradient(scaled.potential), before, strict=True)
         )
-        perturb = jnp.minimum(perturb, sweep.largest(changes) / 10)
+        change = sweep.largest(changes)
+        size = sweep.largest(map(jnp.abs, flux))
+        stale = (change > 0) & (size > STALE * sweep.reach(scaled.largest))
+        flux = tuple(jnp.where(stale, 0, part) for part in flux)
+        perturb = jnp.where(stale, perturb, jnp.minimum(perturb, change / 10))
 
     def perturbed(block: Block, part: Array) -> Array:
         return part + perturb * block.pad(_noise(part) - _lean(block, scaled.uniform_energies) / 2)

@@ -95,5 +95,7 @@ class CRF(eqx.Module):
         )
         found = self(inputs, where=where, **options)
         chosen = found.marginals[np.arange(len(states)), labels]
+        # The logarithm of a failed solve's 0 would spoil a batch's gradient, even if masked out.
+        counted &= found.converged | (chosen > 0)
         loss = -jnp.sum(jnp.log(jnp.where(counted, chosen, 1)))
         return loss + jnp.where(found.converged, 0, jnp.nan)

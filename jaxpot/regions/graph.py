@@ -46,7 +46,7 @@ class RegionGraph(eqx.Module):
     ) -> None:
         self.layout = Layout(Poset(Structure(scopes, states), clusters))
         with jax.ensure_compile_time_eval():
-            self.operators, self.terms = self.layout.operators(), Terms(self.layout)
+            self.terms, self.operators = Terms(self.layout), self.layout.operators()
 
     @property
     def poset(self) -> Poset:

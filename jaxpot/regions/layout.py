@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Int
 
 from jaxpot.regions.blocks import Block, DenseBlock, FlatBlock, kept_shape, reduction_plan
-from jaxpot.regions.links import FlatSlots
+from jaxpot.regions.links import FlatSlots, check_links
 from jaxpot.regions.operators import Operators
 from jaxpot.regions.poset import Poset
 from jaxpot.regions.reductions import Segments, indices, sums_by_target
@@ -95,6 +95,7 @@ class Layout:
         states, slots = shapes[shape_of[group.regions[0]]], group.slots or ()
         outer, inner, axes = self.poset.pairs.where(pairs)
         lengths = np.array([math.prod(kept_shape(states, slot)) for slot in slots], int)
+        check_links(lengths.sum() * len(group.regions))
         padding = self.sizes[self.levels < TOP].sum()
         source = np.full((lengths.sum(), len(group.regions)), padding, np.int32)
         for slot, first, length in zip(slots, offsets(lengths), lengths, strict=True):
@@ -106,7 +107,9 @@ class Layout:
         return DenseBlock(counting, indices(source), present, states, slots), source
 
     def _flat_block(self, group: Group, pairs: np.ndarray) -> tuple[Block, np.ndarray]:
+        check_links(self.poset.entries[group.regions].sum())
         slots = FlatSlots(self.poset, pairs)
+        stages, mobius_terms = slots.stages(self.start), slots.mobius_terms()
         slot, slot_entry = ragged(slots.lengths)
         source = self.joined_places(slots.inner[slot], slot_entry)
         block = FlatBlock(
@@ -117,8 +120,8 @@ class Layout:
             ),
             region_of_slot_entry=indices(self.position[slots.outer][slot]),
             slot_of_slot_entry=Segments(slot, len(pairs)),
-            stages=slots.stages(self.start),
-            mobius_terms=slots.mobius_terms(),
+            stages=stages,
+            mobius_terms=mobius_terms,
         )
         return block, source
 

@@ -70,8 +70,7 @@ class Terms(eqx.Module):
         self.shapes = tuple((*shape[1:], shape[0]) for shape in shapes)
         hosts, masks = _smallest_holders(poset.regions, poset.family(scopes))
         dense = np.array([group.slots is not None for group in layout.groups], bool)
-        bulk, loose_groups, offset = [], [], 0
-        loose = [[np.zeros((2, 0), np.int32)] for _ in layout.groups]
+        bulk, rest, links = [], {}, 0
         starts = sets.offsets(np.array([len(scope) for scope in scopes]))
         for group, (scope, start) in enumerate(zip(scopes, starts, strict=True)):
             if scope.size == 0:
@@ -84,12 +83,15 @@ class Terms(eqx.Module):
                     bulk.append(_bulk(layout, group, factors, host, axes))
                     left[factors] = False
             if left.any():
-                moves = _loose(layout, self.shapes[group], np.flatnonzero(left), host, axes)
-                for block, (read, written) in moves:
-                    loose[block].append(np.stack([offset + read, written]))
-                loose_groups.append(group)
-                offset += math.prod(self.shapes[group])
-        self.bulk, self.loose_groups = tuple(bulk), tuple(loose_groups)
+                rest[group] = np.flatnonzero(left), host, axes
+                links += poset.entries[host[left]].sum()
+        check_links(links)
+        loose, offset = [[np.zeros((2, 0), np.int32)] for _ in layout.groups], 0
+        for group, places in rest.items():
+            for block, (read, written) in _loose(layout, self.shapes[group], *places):
+                loose[block].append(np.stack([offset + read, written]))
+            offset += math.prod(self.shapes[group])
+        self.bulk, self.loose_groups = tuple(bulk), tuple(rest)
         joined = (np.concatenate(parts, axis=1) for parts in loose)
         self.loose = tuple((indices(read), indices(written)) for read, written in joined)
 
@@ -170,7 +172,6 @@ def _loose(
     layout: Layout, shape: tuple[int, ...], factors: np.ndarray, host: np.ndarray, axes: np.ndarray
 ) -> list[tuple[int, tuple[np.ndarray, np.ndarray]]]:
     """By block, the places in one group's energies, and the places that they are added to."""
-    check_links(layout.poset.entries[host[factors]].sum())
     shapes, shape_of = layout.poset.shapes
     group_strides = c_strides(np.array([shape]))
     kinds = shape_of[host[factors]] * len(layout.groups) + layout.block[host[factors]]
