@@ -73,7 +73,8 @@ def _response(
     moved = drift + slope * d_shift
     if shortcut and rows.total is None:
         # The same, with no arithmetic on one number per row, which would split XLA's one pass.
-        moved = drift - slope / positive_sum(slope, rows.axis) * excess
+        share = slope / (positive_sum(slope, rows.axis) if stiffness.ndim else stiffness)
+        moved = drift - share * excess
     # Selecting last keeps an infinite cotangent of a zero entry, as from log p, out of the rest.
     d_p = jnp.where(free, moved, held)
     if potential._steep:

@@ -85,7 +85,9 @@ def tsallis_rows(alpha: float | Array, rows: Rows) -> tuple[Entries, PerRow, Per
         return jnp.where(root.converged, state[0], mixed), jnp.zeros_like(state[1])
 
     # A loop that runs at most once: unlike `cond`, it is also skipped under `vmap`.
-    p, _ = lax.while_loop(lambda state: state[1], blended, (p, ~jnp.all(root.converged)))
+    # Where the slope of psi is bounded, adjacent floats give the same answer, and none is needed.
+    if not _from_edge(d):
+        p, _ = lax.while_loop(lambda state: state[1], blended, (p, ~jnp.all(root.converged)))
     return p, rows.mass * unit / mass, top
 
 
