@@ -73,13 +73,11 @@ def stability(
     if tol is not None and not tol > 0:
         raise ValueError(f"tol must be above 0, not {tol!r}")
     sweeps = _Sweeps(graph, solution, flux)
-    if isinstance(flux, str) and _is_forest(graph):
-        # Its eigenvalues are all -1, but in one Jordan block, which rounding would break up.
-        return Stability(complex(-1))
     if sweeps.size <= DENSE_ENTRIES:
         return Stability(complex(np.sort_complex([-np.inf, *_all(sweeps)])[-1]))
     noise = np.random.default_rng(0).standard_normal(sweeps.size, sweeps.dtype)
-    return Stability(rightmost(sweeps, noise, tol or sweeps.tol))
+    value = rightmost(sweeps, noise, tol or sweeps.tol)
+    return Stability(complex(-1) if sweeps.tree_modes and value.real < -1 else value)
 
 
 def eigenvalues(
@@ -102,18 +100,46 @@ def determinant(
     return float(np.prod(-eigenvalues(graph, solution, flux)).real)
 
 
-def _is_forest(graph: RegionGraph) -> bool:
-    pairs = len(graph.poset.pairs.outer)
-    return 0 < pairs < len(graph.poset) and (
-        pairs == len(graph.poset) - nerve_of(graph.layout).components.max() - 1
-    )
+def _without_trees(graph: RegionGraph, alive: Field) -> tuple[np.ndarray | None, int]:
+    """A mask that removes the fluxes on trees from a graph of two levels, and their dimension.
+
+    Under a named flux their eigenvalues are -1, but in long Jordan blocks, which rounding would
+    break up. What flows out along a tree never returns, so the other eigenvalues stay as they are.
+    """
+    nerve = nerve_of(graph.layout)
+    outer, inner = nerve.chains(1).T
+    if np.isin(inner, outer).any():
+        return None, 0
+    freedom = np.bincount(nerve.owners(0), np.asarray(alive.values)).astype(int)[inner] - 1
+    # A region with one allowed entry, such as an observed variable, cuts the loops through it.
+    ends = np.stack([outer, inner])[:, freedom > 0]
+    degree = np.bincount(ends.ravel(), minlength=len(graph.poset))
+    # Once a region has one neighbour left, this sum names it.
+    neighbour = np.bincount(ends.ravel(), ends[::-1].ravel(), len(degree)).astype(int)
+    leaves = np.flatnonzero(degree == 1).tolist()
+    if not leaves:
+        return None, 0
+    while leaves:
+        if degree[leaf := leaves.pop()] == 1:
+            degree[leaf], parent = 0, neighbour[leaf]
+            degree[parent] -= 1
+            neighbour[parent] -= leaf
+            leaves.append(parent)
+    kept = (degree[outer] > 0) & (degree[inner] > 0)
+    mask = Field(jnp.asarray(kept[nerve.owners(1)]), graph.layout, 1)
+    return np.asarray(_joined_slots(graph, mask)) > 0, int(freedom[~kept].sum())
+
+
+@jax.jit
+def _joined_slots(graph: RegionGraph, flux: Field) -> Array:
+    return join(as_slots(graph, flux))
 
 
 class _Sweeps:
     """φ ↦ P (1 + s J)ⁿ φ, where J is the derivative of Φ in φ.
 
     The fluxes that change no belief have the eigenvalue 0 in J, which would hide the stable ones.
-    P is a projection with just those as its kernel.
+    P is a projection with those as its kernel, and `tree_modes` others whose eigenvalue is -1.
     """
 
     def __init__(self, graph: RegionGraph, solution: Solution, flux: FluxChoice) -> None:
@@ -127,10 +153,16 @@ class _Sweeps:
         with jax.enable_x64(self.dtype == np.float64):
             derivative, alive = _linearise(rule, graph, arrays, potential, at)
         self.run = functools.partial(_sweep, graph, derivative, alive if masked else None)
+        named = isinstance(flux, str)
+        self.kept, self.tree_modes = _without_trees(graph, alive) if named else (None, 0)
 
     def __call__(self, vector: np.ndarray, step: float, count: int) -> np.ndarray:
+        vector = self._cut(vector.astype(self.dtype, copy=False))
         with jax.enable_x64(self.dtype == np.float64):
-            return np.asarray(self.run(vector.astype(self.dtype, copy=False), step, count))
+            return self._cut(np.asarray(self.run(vector, step, count)))
+
+    def _cut(self, vector: np.ndarray) -> np.ndarray:
+        return vector if self.kept is None else vector * self.kept
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -195,4 +227,4 @@ def _all(sweeps: _Sweeps) -> np.ndarray:
     # The singular values of a projection are 0, or at least 1.
     vectors, sizes, _ = np.linalg.svd(projection)
     basis = vectors[:, sizes > 0.5]
-    return np.linalg.eigvals(basis.T @ stepped @ basis) - 1
+    return np.append(np.linalg.eigvals(basis.T @ stepped @ basis), np.zeros(sweeps.tree_modes)) - 1

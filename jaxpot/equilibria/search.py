@@ -79,6 +79,7 @@ def _diffused(system: System, beta: float, starts: int, seed: int) -> list[Root]
     state[nerve.places(1, chains, entries)] = entries
     # Noise alone leaves a large model in domains, so half of the starts also lean one way.
     leans = random.standard_normal((starts, state.max(initial=0) + 1))[:, state]
+    leans[3::4] = -leans[1::4][: starts // 4]  # Each lean is also tried the opposite way.
     noise = random.standard_normal(leans.shape)
     number = np.arange(starts)[:, None]
     fluxes = np.where(number % 2, leans + noise / 10, noise) * random.uniform(0, 2, (starts, 1))

@@ -2,6 +2,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from scipy.optimize import brentq
 
 import jaxpot as jp
 from tests.equilibria.models import BOWTIE, eq, ising
@@ -175,3 +176,16 @@ def test_the_family_need_not_exist_beyond_the_bounds():
     graph, energies = ising("bowtie", 1.0)
     branch = eq.continuation(graph, lambda t: [jnp.sqrt(1.001 - t) * h for h in energies], 0, 1)
     assert_allclose([x.parameter for x in branch.singular_points], [1.001 - PITCHFORK**2])
+
+
+def test_the_spectrum_of_a_larger_torus_has_the_states_of_the_bethe_lattice():
+    scopes, states, energies = jp.ising(jp.lattice((5, 5), True), 0.5, 0.01)
+    found = eq.spectrum(jp.RegionGraph(scopes, states), energies, starts=4, branches=3)
+
+    def sent(cavity):
+        return np.arctanh(np.tanh(0.5) * np.tanh(cavity))
+
+    brackets = (0.5, 5), (-5, -0.5), (-0.5, 0.5)
+    cavities = [brentq(lambda h: 0.01 + 3 * sent(h) - h, *ends) for ends in brackets]
+    assert_allclose([spin(x) for x in found], np.tanh(0.01 + 4 * sent(cavities)), atol=1e-9)
+    assert [x.morse_index > 0 for x in found] == [False, False, True]

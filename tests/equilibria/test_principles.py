@@ -87,6 +87,19 @@ def test_the_multiplier_is_differentiable_on_an_unstable_branch():
     assert_allclose(jax.grad(beta)(point), differences, rtol=1e-5)
 
 
+@pytest.mark.parametrize("offset", [-1e-3, 1e-3])
+def test_the_slope_of_the_multiplier_changes_sign_at_a_fold(offset):
+    graph, energies = ising("bowtie", 1.243932376695, 0.1)
+    init, energy = eq.spectrum(graph, energies, 1.1, branches=0)[1], -6.461024133 + offset
+
+    def beta(energy):
+        return eq.solve_entropy(graph, energies, energy, init=init).beta
+
+    slope = jax.grad(beta)(energy)
+    assert_allclose(slope, (beta(energy + 1e-5) - beta(energy - 1e-5)) / 2e-5, atol=1e-6)
+    assert np.sign(slope) == np.sign(offset)
+
+
 def test_an_energy_off_the_branch_is_refused():
     graph, energies = ising("bowtie", 1.0, 0.1)
     with pytest.raises(ValueError, match="not on the branch.*from -6.5 to"):

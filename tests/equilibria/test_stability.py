@@ -98,3 +98,14 @@ def test_colourings_have_forbidden_entries_and_a_known_eigenvalue():
     graph = jp.RegionGraph(scopes, states)
     found = eq.stability(graph, jp.diffuse(graph, energies, 0))
     assert_allclose(found.growth, 3 / 8 - 1, atol=1e-3)
+
+
+@pytest.mark.parametrize("tail", [20, 200])
+def test_a_strong_tail_leaves_the_eigenvalues_of_its_loop(float64, tail):
+    edges = [[0, 2], *jp.lattice(3 + tail).tolist()]
+    scopes, states, energies = jp.ising(edges, np.repeat([0.3, 2.0], [3, tail]))
+    graph = jp.RegionGraph(scopes, states)
+    solution = jp.diffuse(graph, energies, 0)
+    assert_allclose(eq.stability(graph, solution).growth, np.tanh(0.3) - 1, atol=1e-7)
+    radii = np.abs(eq.eigenvalues(graph, solution) + 1)
+    assert_allclose(np.sort(radii), np.repeat([0, np.tanh(0.3)], [2 * tail, 6]), atol=1e-10)
