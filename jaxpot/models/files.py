@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from jaxpot.models.evidence import format_evidence, read_evidence
 from jaxpot.models.factors import MAX_ARITY, MAX_STATES
 from jaxpot.models.libdai import format_fg, read_fg
-from jaxpot.models.model import Model
+from jaxpot.models.model import Model, check_model
 from jaxpot.models.text import FilePath, file_name, write_atomically
 from jaxpot.models.uai import format_uai, read_uai
 
@@ -52,6 +52,7 @@ def write_model(path: FilePath, model: Model, evidence: FilePath | None = None) 
     >>> jp.read_model(path)
     Model(variables=4, factors=7, entries=20, observed=0)
     """
+    check_model(model)
     formats = {".uai": format_uai, ".fg": format_fg}
     try:
         if (write := formats.get(Path(path).suffix.lower())) is None:

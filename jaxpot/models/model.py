@@ -63,13 +63,24 @@ class Model:
 
     def energy(self, state: ArrayLike) -> float:
         """The sum of the energies at one joint state."""
-        return float(total_energy(self.scopes, self.energies, np.asarray(state)))
+        state = _integers(state, "state")
+        if state.shape != self.states.shape or ((state < 0) | (state >= self.states)).any():
+            raise ValueError(f"expected one of its states for each of {len(self.states)} variables")
+        return float(total_energy(self.scopes, self.energies, state))
 
     def __repr__(self) -> str:
         return (
             f"Model(variables={len(self.states)}, factors={sum(map(len, self.scopes))}, "
             f"entries={sum(tables.size for tables in self.energies)}, "
             f"observed={np.count_nonzero(self.evidence >= 0)})"
+        )
+
+
+def check_model(model: object) -> None:
+    if not isinstance(model, Model):
+        raise TypeError(
+            f"expected a Model, from jp.read_model or jp.Model(scopes, states, energies), not a"
+            f" {type(model).__name__}"
         )
 
 
@@ -118,7 +129,8 @@ def observations(evidence: Any, variables: int) -> Iterable[Sequence[int]]:
     if evidence is None:
         return ()
     if isinstance(evidence, Mapping):
-        return [(operator.index(key), operator.index(state)) for key, state in evidence.items()]
+        pairs = [(operator.index(key), operator.index(state)) for key, state in evidence.items()]
+        return [pair for pair in pairs if pair[1] != -1]
     evidence = _integers(evidence, "evidence")
     if evidence.shape != (variables,):
         raise ValueError(f"evidence has the shape {evidence.shape}, expected ({variables},)")

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jaxpot.models.text import FilePath, Tokens, first, spaced, write_atomically
 
@@ -47,15 +48,20 @@ def read_result(path: FilePath) -> Result:
     return Result(task, value)
 
 
-def write_result(path: FilePath, task: str, value: Any) -> None:
+def write_result(path: FilePath, task: str, value: Any, states: ArrayLike | None = None) -> None:
     """Write the answer to a task, given as in `Result`. No file is ever left half written.
 
+    The `marginals` of a solution are padded with zeros; give the model's `states` to drop those.
+
     >>> path = getfixture("tmp_path") / "pair.MAR"
-    >>> jp.write_result(path, "MAR", [[0.25, 0.75], [1.0]])
+    >>> jp.write_result(path, "MAR", [[0.25, 0.75], [1.0, 0.0]], states=[2, 1])
     >>> print(path.read_text())
     MAR
     2 2 0.25 0.75 1 1.0
     """
+    if task == "MAR" and states is not None:
+        counts = np.broadcast_to(states, len(value))
+        value = [row[:count] for row, count in zip(np.asarray(value), counts, strict=True)]
     write_atomically({path: [format_result(task, value)]})
 
 

@@ -80,3 +80,13 @@ def test_bad_arguments_are_named(build, message):
 def test_models_do_not_import_jax():
     code = "import sys, jaxpot as jp; jp.read_model, jp.lattice(3); sys.exit('jax' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize("state", [[0], [0, -1], [0, 2], [0, 0, 0]])
+def test_only_a_joint_state_has_an_energy(state):
+    with pytest.raises(ValueError, match="for each of 2 variables"):
+        jp.Model([[[0, 1]]], 2, [np.zeros((1, 2, 2))]).energy(state)
+
+
+def test_minus_one_is_unobserved_in_a_mapping_too():
+    assert jp.Model([], [2, 3], [], {0: -1, 1: 2}).evidence.tolist() == [-1, 2]

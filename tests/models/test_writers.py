@@ -87,3 +87,8 @@ def test_a_result_that_is_no_answer_is_not_written(tmp_path, task, value):
     with pytest.raises(ValueError):
         jp.write_result(tmp_path / "x", task, value)
     assert not list(tmp_path.iterdir())
+
+
+def test_only_a_model_is_written(tmp_path):
+    with pytest.raises(TypeError, match="expected a Model"):
+        jp.write_model(tmp_path / "x.uai", ([], 2, []))
