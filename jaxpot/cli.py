@@ -152,6 +152,10 @@ def _check_output(output: str, *inputs: str | None) -> None:
         raise ValueError(f"{output}: is a directory")
     if not target.parent.is_dir():
         raise ValueError(f"{output}: there is no directory {target.parent}")
+    # A regular file is replaced by a new one, which its directory must allow.
+    is_special = target.exists() and not target.is_file()
+    if not os.access(target if is_special else target.resolve().parent, os.W_OK):
+        raise ValueError(f"{output}: no permission to write there")
     if target.is_file() and any(target.samefile(path) for path in inputs if path):
         raise ValueError(f"{output}: the output would overwrite an input")
 
@@ -165,16 +169,24 @@ def _answer(model: Any, task: str, options: argparse.Namespace) -> tuple[Any, di
         length = options.clusters.partition(":")[2]
         settings["clusters"] = jp.loops(int(length)) if length else "bethe"
     labels = {} if model.labels is None else {"labels": model.labels.tolist()}
-    if task in ("MAP", "MPE"):
-        mode = jp.infer_most_probable(model, **settings)
-        report = {
-            "state": mode.state.tolist(),
-            "log_weight": -float(mode.energy),
-            "exact": mode.exact,
-        }
-        method = "exact" if mode.exact else "approximate (a more probable state may exist)"
-        return mode.state, report | labels, f"{method}; ln weight = {report['log_weight']:.10g}"
+    if task in ("MAR", "PR"):
+        report, summary = _marginals(model, settings, options)
+        return report["marginals" if task == "MAR" else "log_partition"], report | labels, summary
+    mode = jp.infer_most_probable(model, **settings)
+    report = {"state": mode.state.tolist(), "log_weight": -float(mode.energy), "exact": mode.exact}
+    method = "exact" if mode.exact else "approximate (a more probable state may exist)"
+    summary = f"{method}; ln weight = {report['log_weight']:.10g}"
+    if options.json:
+        sums, how = _marginals(model, settings, options)
+        report = sums | report | {"exact": sums["exact"] and mode.exact}
+        summary = f"{summary}; {how}"
+    return mode.state, report | labels, summary
 
+
+def _marginals(
+    model: Any, settings: dict[str, Any], options: argparse.Namespace
+) -> tuple[dict[str, Any], str]:
+    """The fields that every JSON object has, and a line on how they were found."""
     from jaxpot.inference.automatic import is_impossible
     from jaxpot.inference.solution import IMPOSSIBLE
 
@@ -190,13 +202,17 @@ def _answer(model: Any, task: str, options: argparse.Namespace) -> tuple[Any, di
         "steps": int(solution.steps),
         "residual": float(solution.residual),
     }
+    log_partition = f"ln Z = {report['log_partition']:.10g}"
+    if solution.exact:
+        return report, f"exact; {log_partition}"
+    report["method"] = solution.method
     progress = "{steps} sweeps, residual {residual:.2g}".format_map(report)
     if solution.converged:
-        method = "exact" if solution.exact else f"approximate (converged in {progress})"
-        summary = f"{method}; ln Z = {report['log_partition']:.10g}"
-    else:
-        summary = f"{options.file}: not converged after {progress}; try --max-steps or --budget"
-    return report["marginals" if task == "MAR" else "log_partition"], report | labels, summary
+        return (
+            report,
+            f"approximate (converged in {progress}) by {solution.method}; {log_partition}",
+        )
+    return report, f"{options.file}: not converged after {progress}; try --max-steps or --budget"
 
 
 def _tell(message: str) -> None:

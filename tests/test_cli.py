@@ -44,6 +44,16 @@ def test_json(run):
     }
 
 
+def test_json_of_the_most_probable_state_has_every_field(run):
+    found, sums = (json.loads(run(f"x.uai --json --task {task}")[1]) for task in ("MAP", "MAR"))
+    assert found == sums | {"state": [1, 2], "log_weight": pytest.approx(math.log(12))}
+
+
+def test_an_output_that_cannot_be_written_is_refused_before_the_run(run, monkeypatch):
+    monkeypatch.setattr("os.access", lambda *_: False)
+    assert run("bad.uai --output x.MAR") == (2, "", "jaxpot: x.MAR: no permission to write there\n")
+
+
 @pytest.mark.parametrize(
     ("task", "numbers"),
     [
@@ -68,6 +78,7 @@ def test_a_choice_of_clusters_turns_exact_inference_off(run, option, log_partiti
     status, out, err = run(f"loop.uai {option} --json")
     assert status == 0 and "approximate (converged" in err and not json.loads(out)["exact"]
     assert json.loads(out)["log_partition"] == pytest.approx(log_partition)
+    assert f" by {json.loads(out)['method']};" in err
 
 
 def test_no_convergence_exits_1_and_writes_no_result(run, tmp_path):

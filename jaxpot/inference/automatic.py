@@ -11,13 +11,14 @@ import numpy as np
 
 from jaxpot.inference import flat
 from jaxpot.inference.faults import UNCONVERGED, Fault
+from jaxpot.inference.inputs import check_setting
 from jaxpot.inference.junction.constant_axes import LazyList, Narrowed
 from jaxpot.inference.junction.passes import entropy, sum_product
 from jaxpot.inference.junction.plan import MEMORY, plan_for
 from jaxpot.inference.simplify import Reduced, simplify
 from jaxpot.inference.solution import IMPOSSIBLE, ConvergenceError, Solution
 from jaxpot.inference.solver import solve
-from jaxpot.models.model import Model
+from jaxpot.models.model import Model, check_model
 from jaxpot.regions.clusters import ClusterRule, Clusters
 from jaxpot.regions.elimination import TooWideError
 from jaxpot.regions.graph import RegionGraph
@@ -29,6 +30,7 @@ Choice = Literal["bethe"] | Clusters | ClusterRule | None
 BUDGET = 2**12
 _SMALLEST_BUDGET = 64
 _ENTRIES_IN_ALL = 2**23
+_PATIENCE = 666
 
 
 def infer(
@@ -47,8 +49,9 @@ def infer(
     and its field `exact` is false. Giving `clusters`, as for `RegionGraph`, always runs `solve`
     on those. `tol`, `max_steps` and `throw` are as for `solve`.
 
-    Under a budget, clusters that have not converged in a third of `max_steps` give way to those
-    of another order, and then, with a warning, to smaller ones and to belief propagation.
+    Under a budget, clusters that do not converge give way to those of another order, and then to
+    smaller ones and to belief propagation. The field `method` names those that gave the result,
+    and there is a warning if they are not of the budget that was asked for.
 
     The result holds NumPy arrays, computed in float64 whatever the configuration of JAX.
 
@@ -58,6 +61,8 @@ def infer(
     True [0. 1.] 0.5150
     """
     structure = structure_of(model)
+    check_setting("max_steps", max_steps, whole=True)
+    check_setting("tol", 0 if tol is None else tol)
     flat.check_marginals_fit(structure)
     reduced = simplify(structure, model.energies, model.evidence)
     if reduced is None:
@@ -75,8 +80,7 @@ def is_impossible(solution: Solution) -> bool:
 
 
 def structure_of(model: Model) -> Structure:
-    if not isinstance(model, Model):
-        raise TypeError(f"expected a Model, as jp.read_model gives, not a {type(model).__name__}")
+    check_model(model)
     return Structure(model.scopes, model.states)
 
 
@@ -87,25 +91,26 @@ def default_clusters(structure: Structure) -> Budget | Literal["bethe"]:
     return Budget(entries) if entries >= _SMALLEST_BUDGET else "bethe"
 
 
-def _attempts(structure: Structure, clusters: Choice, max_steps: int) -> Iterator[tuple[Any, int]]:
-    """Clusters to try in turn, and the sweeps for each.
+def _attempts(structure: Structure, rule: Any, max_steps: int) -> Iterator[tuple[Any, Any, int]]:
+    """Rules to try in turn, each with its clusters and its sweeps.
 
     Where the diffusion does not settle soon on one choice under a budget, it often does on another.
     """
-    rule = default_clusters(structure) if clusters is None else clusters
     if not isinstance(rule, Budget):
-        yield rule, max_steps
+        yield rule, rule, max_steps
         return
-    share = max_steps // 3
+    share = max(max_steps // 3, min(max_steps, _PATIENCE))
     for candidate in itertools.islice(rule.candidates(structure), 2):
-        yield candidate, share
+        yield rule, candidate, share
     if (smaller := rule.entries // 16) >= _SMALLEST_BUDGET:
-        warnings.warn(
-            f"no convergence on a budget of {rule.entries}; trying {smaller}", stacklevel=4
-        )
-        yield Budget(smaller), share
-    warnings.warn("no convergence on a budget; trying belief propagation", stacklevel=4)
-    yield "bethe", max_steps
+        yield Budget(smaller), Budget(smaller), share
+    yield "bethe", "bethe", max_steps
+
+
+def _in_words(rule: Any) -> str:
+    if isinstance(rule, Budget):
+        return f"clusters of at most {rule.entries} entries"
+    return "belief propagation" if isinstance(rule, str) else "the given clusters"
 
 
 def _impossible(model: Model, structure: Structure) -> Solution:
@@ -146,17 +151,23 @@ def _by_junction_tree(model: Model, reduced: Reduced, memory: float) -> Solution
 def _by_diffusion(
     model: Model, reduced: Reduced, clusters: Choice, tol: float | None, max_steps: int
 ) -> Solution:
+    asked = default_clusters(reduced.structure) if clusters is None else clusters
     attempts = []
     with jax.enable_x64(True):
-        for choice, steps in _attempts(reduced.structure, clusters, max_steps):
+        for rule, choice, steps in _attempts(reduced.structure, asked, max_steps):
             graph = RegionGraph(reduced.structure.scopes, reduced.structure.states, choice)
             found = solve(graph, reduced.energies, tol=tol, max_steps=steps, throw=False)
-            attempts.append(jax.device_get(dataclasses.replace(found, flux=None, potential=None)))
+            found = dataclasses.replace(found, flux=None, potential=None, method=_in_words(rule))
+            attempts.append(jax.device_get(found))
             if is_impossible(attempts[-1]):
                 return _impossible(model, reduced.whole)
             if attempts[-1].converged:
                 break
     found = attempts[-1] if attempts[-1].converged else attempts[0]
+    if found.method != attempts[0].method:
+        method = f"{found.method}, after no convergence on {attempts[0].method}"
+        warnings.warn(f"the result comes from {method}", stacklevel=3)
+        found = dataclasses.replace(found, method=method)
     states = found.marginals[flat.has_state(reduced.structure)]
     whole = reduced.whole_marginals(
         np.concatenate([*map(np.ravel, found.factor_marginals), states])

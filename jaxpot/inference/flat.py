@@ -108,6 +108,7 @@ def solution(
         steps=xp.zeros((), np.int32),
         residual=xp.zeros_like(log_partition),
         exact=True,
+        method="a junction tree",
     )
 
 

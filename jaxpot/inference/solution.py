@@ -29,6 +29,7 @@ class Solution(eqx.Module):
         flux: the accumulated flux $\varphi$ of a diffusion, from which `init=` starts.
         potential: the scaled energies $\beta h$ of a diffusion, as tables on its regions.
         history: from `diffuse`, the residual before each step.
+        method: from `infer` and `exact`, how the numbers were found, in words.
     """
 
     marginals: Float[Array, "variable state"]
@@ -44,3 +45,4 @@ class Solution(eqx.Module):
     flux: tuple[Array, ...] | None = None
     potential: tuple[Array, ...] | None = None
     history: Float[Array, " step"] | None = None
+    method: str | None = eqx.field(static=True, default=None)

@@ -246,6 +246,16 @@ def test_a_failed_member_can_be_masked_out_of_a_gradient():
     assert failed.log_partition == -np.inf and not failed.marginals.any()
 
 
+def test_a_failed_result_has_nan_tangents_unless_nothing_moves():
+    def fields(table):
+        found = jp.exact(EQUAL[0], [table], evidence={0: 0, 1: 1}, throw=False)
+        return jnp.array([found.log_partition, found.entropy, found.energy, found.marginals[0, 0]])
+
+    along = jax.jit(lambda change: jax.jvp(fields, EQUAL[1], [change])[1])
+    assert np.isnan(along(np.diag([1.0, -1.0])[None])).all()
+    assert not along(np.zeros((1, 2, 2))).any()
+
+
 @pytest.mark.parametrize(
     "model", [AWKWARD, spin_glass((2, 4), scale=0.4), random_model(2, 5, 0.3, zeros=0.05)]
 )

@@ -5,8 +5,10 @@ import pickle
 import jax
 import numpy as np
 import pytest
+from tqdm import tqdm
 
 import jaxpot as jp
+from jaxpot import progress
 from jaxpot.inference import automatic
 from jaxpot.inference.junction import passes, plan, tables
 from tests.inference.awkward import assert_solves, law, random_model, spin_glass
@@ -127,9 +129,31 @@ def test_a_budget_that_fails_gives_way_with_a_warning(monkeypatch):
         return dataclasses.replace(jp.exact(graph, energies), converged=False)
 
     monkeypatch.setattr(automatic, "solve", only_bethe_converges)
-    with pytest.warns(UserWarning, match="trying belief propagation"):
+    with pytest.warns(UserWarning, match="comes from belief propagation"):
         solution = jp.infer(spin_glass((5, 5), scale=0.3), jp.budget(16))
     assert tried == [4, 4, 2] and solution.converged and not solution.exact
+    assert solution.method == (
+        "belief propagation, after no convergence on clusters of at most 16 entries"
+    )
+
+
+def test_few_steps_all_go_to_the_budget_that_was_asked_for():
+    model = spin_glass((2, 3), scale=0.3)
+    solution = jp.infer(model, jp.budget(16))
+    again = jp.infer(model, jp.budget(16), max_steps=int(solution.steps) + 1)
+    assert again.method == "clusters of at most 16 entries"
+    assert_solves(again, model, tolerance=1e-6)
+
+
+@pytest.mark.parametrize("query", [jp.infer, jp.infer_most_probable])
+def test_long_passes_show_progress_on_a_terminal(query, monkeypatch, capsys):
+    monkeypatch.setattr(passes, "_LONG", 0)
+    monkeypatch.setattr(passes, "tqdm", lambda total, **_: tqdm(total=total))
+    query(spin_glass((3, 3)))
+    assert not capsys.readouterr().err
+    monkeypatch.setattr(progress, "on_terminal", lambda: True)
+    query(spin_glass((3, 3)))
+    assert "100%" in capsys.readouterr().err
 
 
 def test_marginals_too_large_to_pad_are_refused():

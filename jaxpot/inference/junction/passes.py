@@ -3,11 +3,15 @@
 Vectors are laid out as `flat.py` says, with a last axis for a batch.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+import contextlib
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 from jaxtyping import Float, Int
+from tqdm import tqdm
 
+from jaxpot import progress
 from jaxpot.inference.junction.plan import Plan, Stage, Sum, Term
 from jaxpot.inference.junction.tables import add, marginal
 
@@ -18,6 +22,7 @@ _BATCH_MEMORY = 2**25  # A batch is cut into pieces that stay in the cache.
 # Beyond these, computing a table again costs less than the fresh memory to keep it.
 _ALWAYS_KEPT, _KEPT_ENTRIES = 2**13, 2**22
 _LOWEST = np.finfo(np.float64).min
+_LONG = 2**24  # Passes over fewer bytes are over in a moment.
 
 
 def sum_product(
@@ -31,22 +36,22 @@ def sum_product(
     batch = max(operand.shape[1] for operand in operands)
     step = max(1, _BATCH_MEMORY // (plan.memory << len(directions) or 1))
     log_partition, marginals = np.empty(batch), np.empty((len(log_weights), batch))
-    for start in range(0, batch, step):
-        part = slice(start, start + step)
-        pieces = [operand[:, part] if operand.shape[1] > 1 else operand for operand in operands]
-        buffers = _buffers(plan, *pieces)
-        kept, room = [], _KEPT_ENTRIES
-        for stage in plan.stages:
-            kept.append(_send_up(stage, buffers))
-            if (size := kept[-1][0].size) > _ALWAYS_KEPT and (room := room - size) < 0:
-                kept[-1].clear()
-        log_partition[part] = buffers[-1][-1]
-        # On the way down, each table of a buffer is replaced by its marginal.
-        for subset, buffer in enumerate(buffers):
-            buffer[-1] = subset == 0
-        for stage in reversed(plan.stages):
-            _send_down(stage, buffers, kept.pop() or _condition(stage, buffers)[0])
-        marginals[:, part] = buffers[-1][: len(log_weights)]
+    with _progress(plan, passes=2 * len(starts := range(0, batch, step))) as shown:
+        for part in (slice(start, start + step) for start in starts):
+            pieces = [operand[:, part] if operand.shape[1] > 1 else operand for operand in operands]
+            buffers = _buffers(plan, *pieces)
+            kept, room = [], _KEPT_ENTRIES
+            for stage in shown(plan.stages):
+                kept.append(_send_up(stage, buffers))
+                if (size := kept[-1][0].size) > _ALWAYS_KEPT and (room := room - size) < 0:
+                    kept[-1].clear()
+            log_partition[part] = buffers[-1][-1]
+            # On the way down, each table of a buffer is replaced by its marginal.
+            for subset, buffer in enumerate(buffers):
+                buffer[-1] = subset == 0
+            for stage in shown(reversed(plan.stages)):
+                _send_down(stage, buffers, kept.pop() or _condition(stage, buffers)[0])
+            marginals[:, part] = buffers[-1][: len(log_weights)]
     return log_partition, marginals
 
 
@@ -63,10 +68,11 @@ def max_product(
     """The largest log-weight of a joint state, and one state that has it."""
     (buffer,) = _buffers(plan, log_weights[:, None])
     best = []
-    for stage in plan.stages:
-        table = _assemble(stage, buffer)
-        buffer[stage.messages] += table.max(axis=0)
-        best.append(table.argmax(axis=0)[:, 0])
+    with _progress(plan) as shown:
+        for stage in shown(plan.stages):
+            table = _assemble(stage, buffer)
+            buffer[stage.messages] += table.max(axis=0)
+            best.append(table.argmax(axis=0)[:, 0])
     return float(buffer[-1, 0]), _trace_back(plan, 1, lambda rest: best.pop()[rest])[0]
 
 
@@ -75,7 +81,8 @@ def draw(
 ) -> tuple[float, Int[np.ndarray, "count variable"]]:
     """ln Z, and independent samples."""
     buffers = _buffers(plan, log_weights[:, None])
-    conditionals = [_send_up(stage, buffers)[0][:, :, 0] for stage in plan.stages]
+    with _progress(plan) as shown:
+        conditionals = [_send_up(stage, buffers)[0][:, :, 0] for stage in shown(plan.stages)]
 
     def invert_cdf(rest: np.ndarray) -> np.ndarray:
         cdf = conditionals.pop()
@@ -88,6 +95,23 @@ def draw(
         return np.minimum(state, states - 1)
 
     return float(buffers[0][-1, 0]), _trace_back(plan, count, invert_cdf)
+
+
+@contextlib.contextmanager
+def _progress(plan: Plan, passes: int = 1) -> Iterator[Callable[[Iterable], Iterator[Stage]]]:
+    """A wrapper for each pass over the stages, which shows a bar on a terminal after a second."""
+    if plan.memory * passes < _LONG or not progress.on_terminal():
+        yield iter
+        return
+    total = passes * sum(math.prod(stage.shape) for stage in plan.stages)
+    with tqdm(total=total, unit=" entries", unit_scale=True, delay=1, leave=False) as bar:
+
+        def shown(stages: Iterable[Stage]) -> Iterator[Stage]:
+            for stage in stages:
+                yield stage
+                bar.update(math.prod(stage.shape))
+
+        yield shown
 
 
 def _buffers(plan: Plan, log_weights: Vectors, *directions: Vectors) -> list[Vectors]:

@@ -52,7 +52,8 @@ def exact(
     problem = planned(structure, evidence, memory)
     weights, bad = log_weights(structure, energies, beta, observed)
     numbers = statistics(problem, weights)
-    solution, fault = _solution(structure, energies, beta, *numbers, bad, throw and is_traced(bad))
+    inputs = energies, beta, weights
+    solution, fault = _solution(structure, *inputs, *numbers, bad, throw and is_traced(bad))
     return raise_fault(solution, fault) if throw and not is_traced(bad) else solution
 
 
@@ -129,6 +130,7 @@ def _solution(
     structure: Structure,
     energies: Energies,
     beta: Float[Array, ""],
+    weights: Float[Array, " entry"],
     log_partition: Float[Array, ""],
     entropy: Float[Array, ""],
     marginals: Float[Array, " entry"],
@@ -140,5 +142,16 @@ def _solution(
     fault = raise_fault(fault, fault) if throw else fault
     sound = fault == Fault.NONE
     guarded = functools.partial(differentiable_if, sound=sound)
-    numbers = guarded(log_partition), guarded(entropy), guarded(marginals)
+    # After a fault the numbers are constant, so a tangent needs another way to reach them.
+    tie = 0 if throw else jnp.where(sound, 0, _zeros_that_follow(guarded(weights)).sum())
+    numbers = (guarded(number + tie) for number in (log_partition, entropy, marginals))
     return flat.solution(jnp, structure, energies, beta, *numbers, fault), fault
+
+
+@jax.custom_jvp
+def _zeros_that_follow(weights: Float[Array, " entry"]) -> Float[Array, " entry"]:
+    """Zeros with the tangent of `weights`. They read it, so that `vmap` batches both alike."""
+    return jnp.clip(weights, 0, 0)
+
+
+_zeros_that_follow.defjvps(lambda change, *_: change)
