@@ -85,8 +85,8 @@ def tsallis_rows(alpha: float | Array, rows: Rows) -> tuple[Entries, PerRow, Per
         return jnp.where(root.converged, state[0], mixed), jnp.zeros_like(state[1])
 
     # A loop that runs at most once: unlike `cond`, it is also skipped under `vmap`.
-    # Where the slope of psi is bounded, adjacent floats give the same answer, and none is needed.
-    if not _from_edge(d):
+    # Where psi leaves 0 with no slope, adjacent floats give the same answer, and none is needed.
+    if not (_from_edge(d) and d <= 0.5):
         p, _ = lax.while_loop(lambda state: state[1], blended, (p, ~jnp.all(root.converged)))
     return p, rows.mass * unit / mass, top
 
