@@ -173,7 +173,11 @@ def _answer(model: Any, task: str, options: argparse.Namespace) -> tuple[Any, di
         report, summary = _marginals(model, settings, options)
         return report["marginals" if task == "MAR" else "log_partition"], report | labels, summary
     mode = jp.infer_most_probable(model, **settings)
-    report = {"state": mode.state.tolist(), "log_weight": -float(mode.energy), "exact": mode.exact}
+    report = {
+        "state": mode.state.tolist(),
+        "log_weight": 0.0 - float(mode.energy),
+        "exact": mode.exact,
+    }
     method = "exact" if mode.exact else "approximate (a more probable state may exist)"
     summary = f"{method}; ln weight = {report['log_weight']:.10g}"
     if options.json:

@@ -144,7 +144,7 @@ def _solution(
     guarded = functools.partial(differentiable_if, sound=sound)
     # After a fault the numbers are constant, so a tangent needs another way to reach them.
     tie = 0 if throw else jnp.where(sound, 0, _zeros_that_follow(guarded(weights)).sum())
-    numbers = (guarded(number + tie) for number in (log_partition, entropy, marginals))
+    numbers = guarded(log_partition + tie), guarded(entropy + tie), guarded(marginals + tie)
     return flat.solution(jnp, structure, energies, beta, *numbers, fault), fault
 
 
