@@ -16,7 +16,6 @@ from jaxpot.regions.calculus import centred, delta, table_sums
 from jaxpot.regions.fields import Field, as_tables, of_slots, of_tables
 from jaxpot.regions.graph import RegionGraph
 from jaxpot.regions.nerve import nerve_of
-from jaxpot.regions.terms import factor_last
 
 
 def potential(graph: RegionGraph, energies: Sequence[ArrayLike], beta: ArrayLike = 1.0) -> Field:
@@ -34,7 +33,7 @@ def potential(graph: RegionGraph, energies: Sequence[ArrayLike], beta: ArrayLike
 
 @jax.jit
 def _potential(graph: RegionGraph, energies: Energies, beta: Array) -> Field:
-    terms = [factor_last(table) for table in energies]
+    terms = graph.terms.arrange(energies)
     terms.append(jnp.zeros(graph.terms.shapes[-1], beta.dtype))
     h = of_tables(graph, graph.terms.add_to(graph.operators.zero_tables(beta.dtype), terms))
     if constants := [table.sum() for table in energies if table.ndim == 1]:

@@ -18,6 +18,7 @@ INVALID = (
     "an energy is NaN or -inf, beta is not finite, or a variable is observed in a state that it"
     " does not have (+inf forbids an entry, and -1 leaves a variable unobserved)"
 )
+SMALL = 2**12
 
 
 def checked_inputs(
@@ -30,7 +31,11 @@ def checked_inputs(
         raise ValueError(
             f"energies must be a list of {groups} arrays, one per group of scopes, not {found}"
         )
-    tables = [jnp.asarray(table) for table in energies]
+    # `jnp.asarray` would compile a copy for each shape.
+    tables = [
+        jax.device_put(table) if type(table) is np.ndarray else jnp.asarray(table)
+        for table in energies
+    ]
     for number, (table, shape) in enumerate(zip(tables, structure.table_shapes, strict=True)):
         both_empty = shape[0] == 0 and table.shape[:1] == (0,)
         if table.shape != shape and not both_empty:
@@ -67,7 +72,10 @@ def invalid(
 ) -> Bool[Array, ""]:
     """Whether the values, which may be traced, have the fault that `INVALID` describes."""
     fine = jnp.isfinite(beta)
-    for table in energies:
+    # Each reduction adds code, so small tables share one.
+    small = [table.ravel() for table in energies if table.size < SMALL]
+    large = [table for table in energies if table.size >= SMALL]
+    for table in [*large, jnp.concatenate(small)] if small else large:
         fine &= jnp.all(table > -jnp.inf)
     if evidence is not None and states is not None:
         fine &= jnp.all((evidence >= -1) & (evidence < states))

@@ -42,7 +42,8 @@ def log_weight(
     data = jnp.asarray(data) if is_traced(data) else np.asarray(data)
     if data.shape[-1:] != (structure.variables,) or data.dtype.kind not in "iu":
         raise ValueError(
-            f"data must be ints of shape (..., {structure.variables}), not {data.dtype} {data.shape}"
+            f"data must be ints of shape (..., {structure.variables}),"
+            f" not {data.dtype} {data.shape}"
         )
     if hidden is None:
         hidden = is_traced(data) or bool((data < 0).any())

@@ -9,7 +9,7 @@ from jaxpot.inference import sweep
 from jaxpot.inference.faults import Fault
 from jaxpot.inference.inputs import Energies
 from jaxpot.regions.operators import Operators, Tables
-from jaxpot.regions.terms import Terms, factor_first, factor_last
+from jaxpot.regions.terms import Terms, factor_first
 
 
 def thermodynamics(
@@ -28,18 +28,26 @@ def thermodynamics(
         filler = jnp.where(invalid, jnp.nan, void).astype(beta.dtype)
         return jnp.where(impossible | invalid, filler, value)
 
-    like = [*map(factor_last, energies), jnp.zeros(terms.shapes[-1], beta.dtype)]
-    *tables, marginals = map(factor_first, terms.marginals(beliefs, like))
-    tables = [table if table.ndim > 1 else jnp.ones_like(table) for table in tables]
-    finite = (jnp.where(jnp.isfinite(table), table, 0) for table in energies)
+    arranged = terms.arrange(energies)
+    *tables, marginals = terms.marginals(
+        beliefs, [*arranged, jnp.zeros(terms.shapes[-1], beta.dtype)]
+    )
+    for number, group in enumerate(terms.apart):
+        if energies[group].ndim == 1:  # Constant factors.
+            tables[number] = jnp.ones_like(tables[number])
+    tables = list(map(unless_void, tables))
+    groups = terms.as_groups(tables, energies)
+    pairs = [(groups[group], energies[group]) for group in terms.apart]
+    pairs += [] if terms.pack is None else [(tables[-1], arranged[-1])]
+    means = (jnp.where(invalid, 0, p) * jnp.where(jnp.isfinite(h), h, 0) for p, h in pairs)
     # At beta = 0 the free energy is infinite, which must not spoil the other derivatives.
     hot = beta == 0
     free_energy = jnp.where(hot, -jnp.inf, -log_partition / jnp.where(hot, 1, beta))
     return {
-        "marginals": unless_void(marginals),
-        "factor_marginals": list(map(unless_void, tables)),
+        "marginals": unless_void(factor_first(marginals)),
+        "factor_marginals": groups,
         "log_partition": unless_void(log_partition, -jnp.inf),
         "free_energy": unless_void(free_energy, jnp.where(beta < 0, -jnp.inf, jnp.inf)),
-        "energy": unless_void(sweep.total(map(jnp.multiply, tables, finite))),
+        "energy": unless_void(sweep.total(means)),
         "entropy": unless_void(sweep.entropy(operators, beliefs)),
     }

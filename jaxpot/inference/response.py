@@ -17,8 +17,8 @@ from jaxpot.regions.reductions import choose
 SINGULAR = (
     "the beliefs have no reliable derivative here: their linear response did not converge, as at a"
     " singular equilibrium or in a strongly frustrated model. Move the couplings or beta away from"
-    " the critical point, choose larger clusters, raise max_steps, or use float64; throw=False gives"
-    " NaN instead"
+    " the critical point, choose larger clusters, raise max_steps, or use float64;"
+    " throw=False gives NaN instead"
 )
 
 NEWTON_STEPS = 3

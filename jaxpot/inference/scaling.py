@@ -10,8 +10,8 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxpot.inference.inputs import Energies
 from jaxpot.regions.operators import Operators, Tables
-from jaxpot.regions.reductions import keep
-from jaxpot.regions.terms import Terms, factor_last
+from jaxpot.regions.reductions import Segments, keep, take
+from jaxpot.regions.terms import Terms
 
 
 class Scaled(NamedTuple):
@@ -50,8 +50,9 @@ def scale(
 ) -> Scaled:
     dtype = beta.dtype
     scaled, constant, impossible = [], jnp.zeros((), dtype), jnp.array(False)
-    for table in energies:
-        table, least = _from_least(factor_last(table), beta)
+    pack, apart = terms.pack, len(terms.apart)
+    for number, table in enumerate(terms.arrange(energies)):
+        table, least = _from_least(table, beta, pack.factors if pack and number == apart else None)
         scaled.append(table)
         constant += beta * jnp.sum(jnp.where(jnp.isfinite(least), least, 0))
         impossible |= jnp.any(jnp.isinf(least))
@@ -68,13 +69,11 @@ def scale(
     potential = tuple(
         jnp.where(mask, forbidden(dtype), table) for mask, table in zip(dead, tables, strict=True)
     )
-    return Scaled(
-        potential,
-        constant,
-        largest,
-        impossible | emptied,
-        _uniform_energies([*scaled, unary], largest),
-    )
+    whole = [*scaled[:apart], unary]
+    if pack is not None:
+        whole = [] if pack.diagonal is None else [*whole, take(scaled[-1], pack.diagonal)]
+    uniform_energies = _uniform_energies(whole, largest)
+    return Scaled(potential, constant, largest, impossible | emptied, uniform_energies)
 
 
 def _uniform_energies(tables: Energies, largest: Array) -> Float[Array, " state"]:
@@ -88,17 +87,20 @@ def _uniform_energies(tables: Energies, largest: Array) -> Float[Array, " state"
     return sum((jnp.sum(rows - rows[0], axis=1) for rows in diagonals), jnp.zeros_like(largest))
 
 
-def _from_least(table: Array, beta: Array) -> tuple[Array, Array]:
+def _from_least(table: Array, beta: Array, packed: Segments | None) -> tuple[Array, Array]:
     """β(h - h*) and h*, for each factor's most probable energy h*, which is inf if it has none."""
     allowed = jnp.isfinite(table)
     sign = jnp.where(beta < 0, -1, 1)
-    axes = tuple(range(table.ndim - 1))
-    least = sign * jnp.min(
-        jnp.where(allowed, sign * table, jnp.inf), axes, keepdims=True, initial=jnp.inf
-    )
-    # A constant factor is in no region, so its derivative has no other way to the result.
-    least = lax.stop_gradient(least) if axes else least
-    return jnp.where(allowed, beta * jnp.where(allowed, table - least, 0), jnp.inf), least
+    signed = jnp.where(allowed, sign * table, jnp.inf)
+    if packed is not None:
+        least = -sign * packed.reduce(-lax.stop_gradient(signed), "max")
+        shift = packed.spread(least)
+    else:
+        axes = tuple(range(table.ndim - 1))
+        least = sign * jnp.min(signed, axes, keepdims=True, initial=jnp.inf)
+        # A constant factor is in no region, so its derivative has no other way to the result.
+        shift = least = lax.stop_gradient(least) if axes else least
+    return jnp.where(allowed, beta * jnp.where(allowed, table - shift, 0), jnp.inf), least
 
 
 def _propagate_zeros(operators: Operators, dead: Tables) -> tuple[Tables, Bool[Array, ""]]:

@@ -1,5 +1,6 @@
 """Factors inside regions: energies go into the regions' tables, and marginals come back out."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import final
@@ -14,12 +15,15 @@ from jaxpot.regions import sets
 from jaxpot.regions.layout import Layout
 from jaxpot.regions.links import c_strides, check_links, sub_entries
 from jaxpot.regions.operators import Tables, join
-from jaxpot.regions.reductions import add_at, indices, keep, take
+from jaxpot.regions.reductions import Segments, add_at, indices, keep, take
+from jaxpot.regions.structure import Structure
 
 # Factors that sit alike in a dense block move as whole tables, if they fill this many entries.
 # The others move entry by entry, in one operation per block.
 BULK_ENTRIES = 2**11
 BULK_MOVES = 16
+# With more groups than this, each of which would add code, those with no bulk move are packed.
+UNPACKED_GROUPS = 8
 
 
 @final
@@ -48,59 +52,96 @@ class Bulk(eqx.Module):
 
 
 @final
+class Pack(eqx.Module):
+    """Groups whose energies lie end to end in one vector, each as (factor, *states).
+
+    Attributes:
+        factors: the factor of each entry.
+        diagonal: if all variables have the same states, the entries where they agree.
+    """
+
+    factors: Segments
+    diagonal: Int[Array, "state factor"] | None
+    groups: tuple[int, ...] = eqx.field(static=True)
+
+    def __init__(self, structure: Structure, groups: Sequence[int]) -> None:
+        shapes = [structure.table_shapes[group] for group in groups]
+        lengths = np.repeat([math.prod(s[1:]) for s in shapes], [s[0] for s in shapes])
+        self.factors, self.groups = Segments(sets.ragged(lengths)[0], len(lengths)), tuple(groups)
+        self.diagonal, states = None, structure.states[0]
+        if (structure.states == states).all():
+            strides = (lengths - 1) // max(states - 1, 1)
+            self.diagonal = indices(sets.offsets(lengths) + np.arange(states)[:, None] * strides)
+
+
+@final
 class Terms(eqx.Module):
     """The linear map that stores each factor in the smallest region that holds it.
 
-    Its tables are (*states, factor). After the model's own groups comes one more, a table (most
-    states, variable), through which evidence goes in and the variables' marginals come out.
+    It reads a table (*states, factor) for each group in `apart`, then the vector of `pack`, if
+    there is one. Last comes a table (most states, variable), through which evidence goes in and the
+    variables' marginals come out. `shapes` lists them all.
     """
 
     bulk: tuple[Bulk, ...]
-    # For each block: places in the joined `loose_groups`, and the places that they are added to.
+    # For each block: places in the joined `loose_tables`, and the places that they are added to.
     loose: tuple[tuple[Int[Array, " term"], Int[Array, " term"]], ...]
-    loose_groups: tuple[int, ...] = eqx.field(static=True)
+    pack: Pack | None
+    apart: tuple[int, ...] = eqx.field(static=True)
+    loose_tables: tuple[int, ...] = eqx.field(static=True)
     shapes: tuple[tuple[int, ...], ...] = eqx.field(static=True)
 
     def __init__(self, layout: Layout) -> None:
-        poset, structure = layout.poset, layout.poset.structure
-        scopes = [*structure.scopes, np.arange(structure.variables)[:, None]]
-        most = int(structure.states.max(initial=1))
+        structure = layout.poset.structure
+        most, last = int(structure.states.max(initial=1)), len(structure.scopes)
         check_links(structure.variables * most)
-        shapes = (*structure.table_shapes, (structure.variables, most))
-        self.shapes = tuple((*shape[1:], shape[0]) for shape in shapes)
-        hosts, masks = _smallest_holders(poset.regions, poset.family(scopes))
-        dense = np.array([group.slots is not None for group in layout.groups], bool)
-        bulk, rest, links = [], {}, 0
-        starts = sets.offsets(np.array([len(scope) for scope in scopes]))
-        for group, (scope, start) in enumerate(zip(scopes, starts, strict=True)):
-            if scope.size == 0:
-                continue
-            host = hosts[start : start + len(scope)]
-            axes = _axes(masks[start : start + len(scope)], poset.rank[scope])
-            left = np.ones(len(scope), bool)
-            for factors in _alike(layout.block[host], axes, dense[layout.block[host]]):
-                if len(bulk) < BULK_MOVES and poset.entries[host[factors]].sum() >= BULK_ENTRIES:
-                    bulk.append(_bulk(layout, group, factors, host, axes))
-                    left[factors] = False
-            if left.any():
-                rest[group] = np.flatnonzero(left), host, axes
-                links += poset.entries[host[left]].sum()
-        check_links(links)
+        given = (*structure.table_shapes, (structure.variables, most))
+        bulk, rest = _moves(layout)
+        packed = sorted(set(rest) - {move.group for move in bulk} - {last})
+        packed = packed if len(packed) > UNPACKED_GROUPS else []
+        self.apart = tuple(sorted(set(range(last)) - set(packed)))
+        self.pack = Pack(structure, packed) if packed else None
+        shapes = [(*given[group][1:], given[group][0]) for group in (*self.apart, last)]
+        if self.pack is not None:
+            shapes.insert(-1, (len(self.pack.factors.segment),))
+        table_of = dict.fromkeys(packed, len(self.apart)) | {last: len(shapes) - 1}
+        table_of |= {group: table for table, group in enumerate(self.apart)}
         loose, offset = [[np.zeros((2, 0), np.int32)] for _ in layout.groups], 0
-        for group, places in rest.items():
-            for block, (read, written) in _loose(layout, self.shapes[group], *places):
+        for group in sorted(rest, key=lambda group: table_of[group]):
+            strides = c_strides(np.array([given[group]]))[0]
+            if group not in packed:
+                strides = np.roll(c_strides(np.array([shapes[table_of[group]]]))[0], 1)
+            for block, (read, written) in _loose(layout, strides, *rest[group]):
                 loose[block].append(np.stack([offset + read, written]))
-            offset += math.prod(self.shapes[group])
-        self.bulk, self.loose_groups = tuple(bulk), tuple(rest)
+            offset += math.prod(given[group])
+        self.shapes = tuple(shapes)
+        self.bulk = tuple(dataclasses.replace(move, group=table_of[move.group]) for move in bulk)
+        self.loose_tables = tuple(sorted({table_of[group] for group in rest}))
         joined = (np.concatenate(parts, axis=1) for parts in loose)
         self.loose = tuple((indices(read), indices(written)) for read, written in joined)
+
+    def arrange(self, energies: Sequence[Array]) -> list[Array]:
+        """The model's groups as `add_to` reads them, without the table of variables."""
+        tables = [factor_last(energies[group]) for group in self.apart]
+        if self.pack is not None:
+            tables.append(keep(join([energies[group] for group in self.pack.groups])))
+        return tables
+
+    def as_groups(self, tables: Sequence[Array], like: Sequence[Array]) -> list[Array]:
+        """The inverse of `arrange`."""
+        groups = dict(zip(self.apart, map(factor_first, tables), strict=False))
+        if self.pack is not None:
+            ends = np.cumsum([like[group].size for group in self.pack.groups])
+            parts = zip(self.pack.groups, jnp.split(keep(tables[-1]), ends[:-1]), strict=True)
+            groups |= {group: part.reshape(like[group].shape) for group, part in parts}
+        return [groups[group] for group in range(len(like))]
 
     def add_to(self, tables: Tables, terms: Sequence[Array]) -> Tables:
         sums = list(tables)
         for move in self.bulk:
             sums[move.block] = move.add_to(sums[move.block], terms[move.group])
-        if self.loose_groups:
-            joined = join([terms[group] for group in self.loose_groups])
+        if self.loose_tables:
+            joined = join([terms[table] for table in self.loose_tables])
             for block, (read, written) in enumerate(self.loose):
                 if len(read):
                     added = add_at(sums[block].ravel(), written, take(joined, read))
@@ -120,6 +161,31 @@ def factor_last(tables: Float[Array, "factor *states"]) -> Float[Array, "*states
 
 def factor_first(tables: Float[Array, "*states factor"]) -> Float[Array, "factor *states"]:
     return keep(jnp.moveaxis(keep(tables), -1, 0))
+
+
+def _moves(layout: Layout) -> tuple[list[Bulk], dict[int, tuple[np.ndarray, ...]]]:
+    """The bulk moves; and by group, the other factors, with every factor's region and axes."""
+    poset, structure = layout.poset, layout.poset.structure
+    scopes = [*structure.scopes, np.arange(structure.variables)[:, None]]
+    hosts, masks = _smallest_holders(poset.regions, poset.family(scopes))
+    dense = np.array([group.slots is not None for group in layout.groups], bool)
+    bulk, rest, links = [], {}, 0
+    starts = sets.offsets(np.array([len(scope) for scope in scopes]))
+    for group, (scope, start) in enumerate(zip(scopes, starts, strict=True)):
+        if scope.size == 0:
+            continue
+        host = hosts[start : start + len(scope)]
+        axes = _axes(masks[start : start + len(scope)], poset.rank[scope])
+        left = np.ones(len(scope), bool)
+        for factors in _alike(layout.block[host], axes, dense[layout.block[host]]):
+            if len(bulk) < BULK_MOVES and poset.entries[host[factors]].sum() >= BULK_ENTRIES:
+                bulk.append(_bulk(layout, group, factors, host, axes))
+                left[factors] = False
+        if left.any():
+            rest[group] = np.flatnonzero(left), host, axes
+            links += poset.entries[host[left]].sum()
+    check_links(links)
+    return bulk, rest
 
 
 def _smallest_holders(regions: sets.Family, factors: sets.Family) -> tuple[np.ndarray, np.ndarray]:
@@ -169,19 +235,25 @@ def _bulk(
 
 
 def _loose(
-    layout: Layout, shape: tuple[int, ...], factors: np.ndarray, host: np.ndarray, axes: np.ndarray
+    layout: Layout,
+    group_strides: np.ndarray,
+    factors: np.ndarray,
+    host: np.ndarray,
+    axes: np.ndarray,
 ) -> list[tuple[int, tuple[np.ndarray, np.ndarray]]]:
-    """By block, the places in one group's energies, and the places that they are added to."""
+    """By block, the places in one group's energies, and the places that they are added to.
+
+    `group_strides` are those of the factor and then of its variables.
+    """
     shapes, shape_of = layout.poset.shapes
-    group_strides = c_strides(np.array([shape]))
     kinds = shape_of[host[factors]] * len(layout.groups) + layout.block[host[factors]]
     moves = []
     for kind in np.unique(kinds):
         number, block = divmod(int(kind), len(layout.groups))
         some = factors[kinds == kind]
         strides = np.zeros((len(some), len(shapes[number])), int)
-        np.put_along_axis(strides, axes[some], group_strides[:, :-1], axis=1)
-        read = some[:, None] + sub_entries(shapes[number], strides)
+        np.put_along_axis(strides, axes[some], group_strides[None, 1:], axis=1)
+        read = some[:, None] * group_strides[0] + sub_entries(shapes[number], strides)
         written = layout.places(host[some, None], np.arange(read.shape[1]))
         moves.append((block, (read.ravel(), written.ravel())))
     return moves

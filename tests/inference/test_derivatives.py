@@ -153,8 +153,34 @@ def test_the_gradient_of_a_very_small_log_marginal_is_accurate():
     def log_marginal(fields):
         return jnp.log(jp.solve(graph, jp.ising(edges, 0.5, fields).energies).marginals[0, 1])
 
-    for field in 5.0, 20.0:
+    for field in 5.0, 20.0, 41.0:
         spins = 1 - 2 * np.indices((2, 2, 2)).reshape(3, 8)
         weights = np.exp(0.5 * spins[1] * (spins[0] + spins[2]) + field * spins[0])
         expected = np.average(spins, 1, weights * (spins[0] < 0)) - np.average(spins, 1, weights)
         assert_allclose(jax.grad(log_marginal)(jnp.array([field, 0, 0])), expected, atol=1e-4)
+
+
+def test_gradients_with_a_huge_mask_and_at_a_minimum_that_repels_the_diffusion():
+    random, edges, spin = np.random.default_rng(1), jp.lattice((10, 10)), np.array([1.0, -1.0])
+    couplings, fields = random.normal(0, 1.5, 180), random.normal(0, 0.3, 100)
+    graph = jp.RegionGraph(*jp.ising(edges, 0.0)[:2])
+
+    def loss(fields, couplings, mask, share):
+        pairs, singles = jp.ising(edges, couplings, fields).energies
+        found = jp.solve(graph, [pairs.at[0, 0, 1].add(mask), singles], max_steps=4000)
+        return jnp.sum(found.marginals @ spin) + share * found.energy, found
+
+    gradient = jax.jit(jax.grad(loss, has_aux=True))
+    huge, infinite = (gradient(fields, couplings / 5, mask, 1.0)[0] for mask in (3e38, np.inf))
+    assert_allclose(huge, infinite, atol=1e-4)
+
+    slope, found = gradient(fields, couplings, 0.0, 0.0)
+    # The response is the inverse of the Bethe Hessian in the mean spins.
+    variances = 4 * np.prod(np.asarray(found.marginals, float), axis=1)
+    hessian = np.diag((1 - np.bincount(edges.ravel())) / variances)
+    for edge, table in zip(edges, np.asarray(found.factor_marginals[0], float), strict=True):
+        covariance = np.cov([[1, 1, -1, -1], [1, -1, 1, -1]], aweights=table.ravel(), bias=True)
+        hessian[np.ix_(edge, edge)] += np.linalg.inv(covariance)
+    expected = np.linalg.solve(hessian, np.ones(100))
+    assert found.steps > 1000
+    assert_allclose(slope, expected, atol=0.01 * np.abs(expected).max())

@@ -73,6 +73,10 @@ def test_likelihood_with_and_without_hidden_variables_equals_enumeration():
     )
     partial = jp.log_likelihood(graph, energies, np.array([1, -1, 0, -1, 2, 1]), 0.7)
     assert_allclose(np.exp(partial), joint[1, :, 0, :, 2, 1].sum(), rtol=1e-5)
+    unsigned = jax.jit(lambda data: jp.log_weight(graph, energies, data, method=jp.exact))
+    assert_allclose(
+        unsigned(np.uint8(whole[0])), jp.log_weight(graph, energies, whole[0]), atol=1e-5
+    )
     with pytest.raises(ValueError, match="does not have"):
         jp.log_weight(graph, energies, whole + 1)
     with pytest.raises(ValueError, match="allows no -1"):

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 import jaxpot as jp
 from jaxpot import progress
 from jaxpot.inference import solver
-from tests.inference import by_hand
+from tests.inference import awkward, by_hand
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 
@@ -231,6 +231,31 @@ def test_a_warm_start_gives_the_new_models_answer_in_fewer_steps():
     assert jp.solve(graph, energies, evidence={3: 0}, init=old).steps == 4
     with pytest.raises(ValueError, match="another region graph"):
         jp.solve(*ising([(0, 1)], 1.0, 0.0), init=old)
+
+
+def test_a_warm_start_from_far_larger_energies_still_converges():
+    graph, (edges, fields) = ising(clique(3), 0.5, 0.2)
+    old = jp.solve(graph, [edges.at[0, 0].set(1e9), fields])
+    warm, cold = jp.solve(graph, [edges, fields], init=old), jp.solve(graph, [edges, fields])
+    assert_allclose(warm.marginals, cold.marginals, atol=5e-5)
+
+
+def test_a_solve_of_constants_can_be_traced():
+    (graph, energies), beta = ising(clique(3), 0.5, 0.2), jnp.ones(())
+    assert jax.eval_shape(lambda: jp.solve(graph, energies, beta).marginals).shape == (3, 2)
+
+
+def test_many_groups_are_packed_and_equal_enumeration():
+    random, states = np.random.default_rng(0), np.array([2, 3, 4, 5, 2])
+    scopes = [(0, 1), (1, 0), (2, 1), (1, 2), (3, 2), (2, 3), (3, 4), (), *zip(range(5))]
+    factors = [(scope, random.standard_normal(states[list(scope)]) + 3) for scope in scopes]
+    factors[2][1][0, 1] = INF
+    model = jp.Model(by_hand.grouped(factors)[0], states, by_hand.grouped(factors)[1], {4: 1})
+    graph = awkward.graph_of(model)
+    assert graph.terms.pack is not None
+    for beta in 0.7, -0.7:
+        found = jp.solve(graph, model.energies, beta, model.evidence)
+        awkward.assert_solves(found, model, beta, tolerance=1e-4)
 
 
 @pytest.mark.parametrize("wrap", [lambda function: function, jax.jit], ids=["eager", "jit"])

@@ -110,6 +110,7 @@ def test_equal_graphs_share_a_compilation_and_keep_their_own_scopes():
         (([[[0, 1]]], 2, [[0, 7]]), "a cluster names variable 7"),
         (([], [2] * 40, [list(range(40))]), r"2\^40 states"),
         (([[[0, 10**12]]], 2), "the limit is"),
+        (([], [2] * 30, [list(range(30))]), "need an index"),
         (([], [2] * 20, list(itertools.combinations(range(20), 19))), "smaller clusters"),
     ],
 )
