@@ -52,7 +52,9 @@ def race(name, arms, runs, rounds, target, peer="numba"):
     learner, environment = PRESETS[name](), bandits.Bernoulli(means)
 
     def ours():
-        return bandits.simulate(learner, environment, rounds, runs, key=key).regret[:, -1]
+        # The peers report the final regret alone.
+        result = bandits.simulate(learner, environment, rounds, runs, key=key, checkpoints=1)
+        return result.regret[:, -1]
 
     theirs = None
     if peer == "vmap of scan":
