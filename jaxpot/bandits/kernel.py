@@ -50,6 +50,8 @@ def in_one_kernel(loop: Callable, *arguments: Any) -> Any:
     def fused(inputs: list) -> list:
         # XLA aborts on a kernel with an argument that it never reads, so each is read here.
         call = jax.jit(lambda inputs: (plain(inputs), [x[(0,) * x.ndim] for x in inputs]))
+        # It also aborts on a large constant, which it would move inside but for this barrier.
+        inputs = jax.lax.optimization_barrier(inputs)
         marked = set_xla_metadata(call(inputs), xla_cpu_small_call="true", inlineable="false")
         return jax.lax.optimization_barrier(marked)[0]
 

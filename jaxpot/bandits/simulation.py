@@ -100,6 +100,10 @@ def simulate(
             "`simulate` takes a learner such as `tsallis_inf()`, then an environment such as "
             f"`Bernoulli(means)`, not {type(learner).__name__} and {type(environment).__name__}."
         )
+    if not isinstance(state, SimulationState | None):
+        raise ValueError(
+            f"`state` must be an earlier `result.state`, not a {type(state).__name__}."
+        )
     rounds, arms = count(rounds, "rounds", most=2**31 - 2), count(environment.arms, "arms")
     if runs is None:
         runs = 1 if state is None else state.counts.shape[-2]

@@ -1,5 +1,6 @@
 """Numbers from the user, whether or not they are being traced."""
 
+from numbers import Real
 from typing import Any
 
 import jax
@@ -21,6 +22,9 @@ def floats(value: Any) -> Array:
 
 def count(value: Any, name: str, most: int = 2**31 - 1) -> int:
     """A size given by the user, who may write it as 1e6."""
-    if is_traced(value) or np.ndim(value) or not (1 <= value <= most and value == int(value)):
+    number: Any = value if isinstance(value, Real) else None
+    if isinstance(value, jax.Array | np.ndarray) and not is_traced(value) and value.ndim == 0:
+        number = value.item() if jnp.issubdtype(value.dtype, jnp.number) else None
+    if number is None or not (1 <= number <= most and number == int(number)):
         raise ValueError(f"`{name}` must be a whole number from 1 to {most}, not {value!r}.")
-    return int(value)
+    return int(number)

@@ -19,6 +19,10 @@ class MirrorDescentState(NamedTuple):
     scores: Any
 
 
+def _checked_rate(rate: Any) -> Any:
+    return require(rate, rate >= 0, "`learning_rate` is below 0, or NaN.")
+
+
 def mirror_descent(
     potential: Potential,
     learning_rate: optax.ScalarOrSchedule,
@@ -37,6 +41,7 @@ def mirror_descent(
         potential: `Exponential()` gives exponentiated gradient, `Tsallis(2.0)` projected gradient.
         learning_rate: a number or an optax schedule.
         axis, total, floor, cap: as for `Potential.probabilities`, for every leaf.
+            `optax.inject_hyperparams` needs `static_args="axis"`.
 
     >>> import optax
     >>> optimizer = jp.mirror_descent(jp.Tsallis(2.0), learning_rate=0.5)
@@ -46,8 +51,10 @@ def mirror_descent(
     [0.625 0.375 0.   ]
     """
     options: dict[str, Any] = {"axis": axis, "total": total, "floor": floor, "cap": cap}
+    if not isinstance(potential, Potential):
+        raise ValueError(f"Pass a potential such as `Exponential()` first, not {potential!r}.")
     if not callable(learning_rate):
-        learning_rate = require(learning_rate, learning_rate >= 0, "`learning_rate` is below 0.")
+        learning_rate = _checked_rate(learning_rate)
 
     def widened(p: Array) -> Array:
         return jnp.asarray(p, jnp.promote_types(p.dtype, jnp.float32))
@@ -77,14 +84,16 @@ def mirror_descent(
         y -= jax.lax.stop_gradient(y.max(axis, keepdims=True))
         low = lowest_score(potential) if floor is None else potential.inverse(jnp.asarray(floor))
         high = None if cap is None else potential.inverse(jnp.asarray(cap))
-        u = jnp.clip(y + jnp.expand_dims(potential.normalizer(y, **options), axis), low, high)
-        return (potential.probabilities(y, **options) - wide).astype(p.dtype), u.astype(y.dtype)
+        stepped, normalizer = potential._with_normalizer(y, **options)
+        return (stepped - wide).astype(p.dtype), jnp.clip(y + normalizer, low, high).astype(y.dtype)
 
     @jax.jit
     def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, MirrorDescentState]:
         if params is None:
             raise ValueError("`mirror_descent` steps from the parameters: pass them to `update`.")
-        rate = learning_rate(state.count) if callable(learning_rate) else learning_rate
+        rate = learning_rate
+        if callable(rate):
+            rate = _checked_rate(rate(state.count))
         pairs = jax.tree.map(lambda *leaves: step(rate, *leaves), updates, params, state.scores)
         changes, scores = (jax.tree.map(lambda _, x, i=i: x[i], updates, pairs) for i in (0, 1))
         return changes, MirrorDescentState(jnp.asarray(optax.safe_increment(state.count)), scores)

@@ -57,8 +57,8 @@ def _from_scratch(round: Round, scores: PerArm) -> tuple[PerArm, PerRun]:
     options: dict[str, Any] = {"axis": 0, "floor": round.floor, "cap": round.cap}
     if round.plays > 1:
         options["total"] = round.plays
-    potential = round.potential
-    return potential.probabilities(scores, **options), potential.normalizer(scores, **options)
+    p, normalizer = round.potential._with_normalizer(scores, **options)
+    return p, normalizer[0]
 
 
 @eqx.filter_custom_jvp

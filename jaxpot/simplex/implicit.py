@@ -34,7 +34,8 @@ def _solve_jvp(primals: tuple, tangents: tuple) -> tuple[Solved, Solved]:
     # Recomputing the slopes leaves little more than P to keep for the backward pass.
     respond = eqx.filter_checkpoint(_response, prevent_cse=False)
     d_p, d_shift = respond(primals[0], primals[1], solved, tangents[0], tangents[1])
-    floored, capped = jax.tree.map(lambda x: jnp.zeros(x.shape, jax.dtypes.float0), solved[3:])
+    # The zero tangents of the flags, sharded as they are.
+    floored, capped = jax.tree.map(lambda x: jax.jvp(lambda: x, (), ())[1], solved[3:])
     return solved, Solved(d_p, d_shift, jnp.zeros_like(solved.origin), floored, capped)
 
 
@@ -103,9 +104,9 @@ def _arguments(potential: "Potential", rows: Rows, solved: Solved, chosen: Array
     return jnp.where(chosen, u, lax.stop_gradient(inside))
 
 
-def normalizer_of(potential: "Potential", rows: Rows) -> PerRow:
+def with_normalizer(potential: "Potential", rows: Rows) -> tuple[Entries, PerRow]:
     solved = solve(potential, rows)
-    return jnp.where(rows.sum(rows.live()) == 0, 0, solved.shift - solved.origin)
+    return solved.p, jnp.where(rows.sum(rows.live()) == 0, 0, solved.shift - solved.origin)
 
 
 def normalizer(potential: "Potential", rows: Rows) -> PerRow:
@@ -113,7 +114,7 @@ def normalizer(potential: "Potential", rows: Rows) -> PerRow:
     arrays, rest = eqx.partition((potential, rows), eqx.is_array)
 
     def value(arrays: Any) -> PerRow:
-        return normalizer_of(*eqx.combine(arrays, rest))
+        return with_normalizer(*eqx.combine(arrays, rest))[1]
 
     wrapped = jax.custom_vjp(value)
     wrapped.defvjp(lambda arrays: jax.vjp(value, arrays), lambda pullback, g: pullback(g))

@@ -10,7 +10,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
 from jaxpot.simplex import implicit
-from jaxpot.simplex.rows import Entries, PerRow, Rows, as_float, broadcasts, require
+from jaxpot.simplex.rows import Entries, PerRow, Rows, as_array, as_float, broadcasts, require
 
 if TYPE_CHECKING:
     from jaxpot.simplex.potential import Potential
@@ -24,20 +24,23 @@ def dual(potential: "Potential", rows: Rows) -> PerRow:
 
 def checked_target(target: ArrayLike, shape: tuple[int, ...], axis: int) -> Array:
     """Labels as integers with the axis of the classes kept, or distributions as floats."""
-    with jax.ensure_compile_time_eval():
-        target = jnp.asarray(target)
+    target = as_array(target)
     if not -len(shape) <= axis < len(shape):
         return target  # The check of the options names this fault.
     axis %= len(shape)
     batch, classes = shape[:axis] + shape[axis + 1 :], shape[axis]
     if jnp.issubdtype(target.dtype, jnp.integer) and target.shape in (batch, ()):
-        with jax.ensure_compile_time_eval():
-            # A narrow integer type may be unable to hold the number of classes.
-            known = jnp.all(target <= min(classes - 1, np.iinfo(target.dtype).max))
+        # A narrow integer type may be unable to hold the number of classes.
+        known = (target <= min(classes - 1, np.iinfo(target.dtype).max)).all()
         target = require(target, known, f"A label is past the last of the {classes} classes.")
         return jnp.expand_dims(jnp.broadcast_to(target, batch), axis).astype(jnp.int32)
     along = axis - len(shape)
     shared = jnp.issubdtype(target.dtype, jnp.floating) and target.ndim == 1 and along == -1
+    if shared and target.shape == batch:
+        raise ValueError(
+            f"A float target of shape {batch} may be labels or one distribution for every row. "
+            f"Give labels an integer dtype, or give the distribution the shape {(1, classes)}."
+        )
     fits = broadcasts(target.shape, shape) and (target.ndim == len(shape) or shared)
     if not (fits and target.shape[along] == classes):
         raise ValueError(

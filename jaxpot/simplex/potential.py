@@ -13,6 +13,7 @@ from jaxpot.simplex import derived, implicit, losses
 from jaxpot.simplex.rows import (
     Entries,
     Options,
+    PerRow,
     Rows,
     Solved,
     as_float,
@@ -178,9 +179,13 @@ class Potential(eqx.Module):
         rows = feasible(checked_rows(as_float(y), options))
         return losses.sample(self._prepared(rows), rows, key, shape and tuple(shape))
 
+    def _with_normalizer(self, y: ArrayLike, **options: Unpack[Options]) -> tuple[Entries, PerRow]:
+        """P and lambda, which keeps its axis, from one solve. Both have forward derivatives."""
+        return self._apply(implicit.with_normalizer, y, options, reduces=False)
+
     def _apply(
         self, method: Callable, y: ArrayLike, options: Options, *rest: Any, reduces: bool = True
-    ) -> Array:
+    ) -> Any:
         y = as_float(y)
         rows = feasible(checked_rows(y, options))
         return _compiled(method, self._prepared(rows), rows, rest, reduces, y.dtype)
@@ -225,7 +230,8 @@ class Potential(eqx.Module):
         """psi'(u), from whichever of u and z = psi(u) is handier."""
         if self._defines("psi"):
             return self.psi_and_slope(u)[1]
-        return 1 / derived.with_slope(self.inverse, z)[1]
+        # By way of ln z, since the slope of the inverse overflows at a tiny z.
+        return z / jax.jvp(self.inverse, (z,), (z,))[1]
 
     def _drift(self, u: Entries, z: Entries, tangent: Any) -> tuple[Entries, Array | float]:
         """The parameters move psi(u) by `change + lift * psi'(u)`, with one lift for a row."""
@@ -239,9 +245,9 @@ class Potential(eqx.Module):
 @eqx.filter_jit
 def _compiled(
     method: Callable, potential: Potential, rows: Rows, rest: tuple, reduces: bool, dtype: Any
-) -> Array:
+) -> Any:
     rows = eqx.tree_at(lambda rows: rows.y, rows, potential._checked(rows.y))
-    result = method(potential, rows, *rest).astype(dtype)
+    result = jax.tree.map(lambda x: x.astype(dtype), method(potential, rows, *rest))
     return result.squeeze(rows.axis) if reduces else result
 
 

@@ -1,6 +1,6 @@
 """A batch of rows to normalise, its solution, and the checks on a caller's arguments."""
 
-from typing import NamedTuple, TypedDict, TypeVar
+from typing import Any, NamedTuple, TypedDict, TypeVar
 
 import equinox as eqx
 import jax
@@ -97,10 +97,23 @@ def as_float(x: ArrayLike) -> Array:
     return x if jnp.issubdtype(x.dtype, jnp.floating) else x.astype(float)
 
 
+def as_array(x: Any, dtype: Any = None) -> Array:
+    """Values from the host stay there, so that they can be checked at once, even under `jit`."""
+    on_host = not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(x))
+    library: Any = np if on_host else jnp
+    return library.asarray(x, dtype)
+
+
 def require(value: T, holds: ArrayLike, message: str) -> T:
     """Return `value`, or raise: now if `holds` is known, and when `value` is used if it is not."""
     if isinstance(holds, jax.core.Tracer):  # pyright: ignore[reportAttributeAccessIssue]
-        return eqx.error_if(value, ~jnp.asarray(holds), message)
+        if not jax.sharding.get_abstract_mesh().manual_axes:
+            return eqx.error_if(value, ~holds, message)
+        # Under `shard_map`, `error_if` cannot pass on a value that differs between devices.
+        passed = eqx.error_if(jnp.array(True), ~holds, message)
+        arrays, rest = eqx.partition(value, eqx.is_array)
+        arrays = jax.tree.map(lambda x: jnp.where(passed, x, jnp.zeros_like(x)), arrays)
+        return eqx.combine(arrays, rest)
     if not np.asarray(holds).all():
         raise ValueError(message)
     return value
@@ -117,7 +130,7 @@ def per_row(name: str, value: Array, shape: tuple[int, ...], axis: int) -> Array
     if broadcasts(value.shape, kept):
         return value
     if value.ndim == len(shape) - 1 and broadcasts(value.shape, shape[:axis] + shape[axis + 1 :]):
-        return jnp.expand_dims(value, axis)
+        return value.reshape(*value.shape[:axis], 1, *value.shape[axis:])
     raise ValueError(
         f"`{name}` has shape {value.shape}, but scores of shape {shape} need one value per row: "
         f"a shape that broadcasts to {kept}."
@@ -129,28 +142,32 @@ def checked_rows(y: Array, options: Options) -> Rows:
     if unknown := options.keys() - Options.__annotations__.keys():
         raise TypeError(f"Unknown option {min(unknown)!r}; use {list(Options.__annotations__)}.")
     axis = options.get("axis", -1)
-    if not isinstance(axis, int | np.integer) or not -y.ndim <= axis < y.ndim:
+    if not isinstance(axis, int | np.integer):
+        raise ValueError(f"`axis` must be one static integer, not {axis!r}.")
+    if not -y.ndim <= axis < y.ndim:
         raise ValueError(f"`axis={axis}` is not one axis of an array of shape {y.shape}.")
     axis = int(axis) % y.ndim
     if y.dtype.itemsize < 4:
         y = jnp.where(y <= jnp.finfo(y.dtype).min, -jnp.inf, y.astype(jnp.float32))
 
-    def option(name: str, dtype: np.dtype | type = y.dtype) -> Array | None:
+    def option(name: str) -> Array | None:
         if options.get(name) is None:
             return None
-        # Values known now stay concrete under `jit`, so that they are checked now.
-        with jax.ensure_compile_time_eval():
-            value = jnp.asarray(options.get(name), dtype)
-            if name == "total":
-                value = per_row(name, value, y.shape, axis)
-            if not broadcasts(value.shape, y.shape):
-                raise ValueError(f"`{name}` of shape {value.shape} does not fit shape {y.shape}.")
-            if name == "where":
-                return value
-            holds, wanted = _in_range(name, value), _RANGES[name]
-        return require(value, holds, f"`{name}` must be {wanted}.")
+        value = as_array(options.get(name), None if name == "where" else y.dtype)
+        if name == "total":
+            value = per_row(name, value, y.shape, axis)
+        if not broadcasts(value.shape, y.shape):
+            raise ValueError(f"`{name}` of shape {value.shape} does not fit shape {y.shape}.")
+        if name != "where":
+            check = _in_range if isinstance(value, np.ndarray) else _in_range_compiled
+            return require(value, check(name, value), f"`{name}` must be {_RANGES[name]}.")
+        if jnp.issubdtype(value.dtype, jnp.floating):
+            raise ValueError(
+                f"`where` must be boolean, not {value.dtype}. Add an additive mask to the scores."
+            )
+        return value.astype(bool)
 
-    return Rows(y, option("where", bool), *map(option, _RANGES), axis=axis)
+    return Rows(y, option("where"), *map(option, _RANGES), axis=axis)
 
 
 _RANGES = {
@@ -161,10 +178,12 @@ _RANGES = {
 }
 
 
-@jax.jit(static_argnums=0)
 def _in_range(name: str, value: Array) -> Bool[Array, ""]:
     holds = value > 0 if name == "total" else value >= 0
-    return jnp.all(holds if name == "cap" else holds & (value < jnp.inf))
+    return (holds if name == "cap" else holds & (value < jnp.inf)).all()
+
+
+_in_range_compiled = jax.jit(_in_range, static_argnums=0)
 
 
 def feasible(rows: Rows) -> Rows:

@@ -168,6 +168,14 @@ def test_full_information_regret_has_the_gradient_of_its_definition(fixed_alpha,
         (defined(0.4 + a, 0.7 + b) - defined(0.4 - a, 0.7 - b)) / 2e-5 for a, b in np.eye(2) * 1e-5
     ]
     np.testing.assert_allclose(jax.grad(simulated, (0, 1))(0.4, 0.7), slopes, atol=1e-6)
+    forward = jax.jvp(simulated, (0.4, 0.7), (1.0, 1.0))[1]
+    np.testing.assert_allclose(forward, sum(slopes), atol=1e-6)
+
+
+def test_a_large_constant_does_not_abort_the_compiler():
+    table = Replay(np.tile([0.0, 1.0], (5000, 1)))
+    uniform = bandits.hedge(learning_rate=0.0)
+    assert jax.jit(lambda: simulate(uniform, table, 8, key=KEY).regret[0, -1])() == 4
 
 
 def test_sums_and_counts_pass_the_limit_of_float32():
@@ -221,6 +229,8 @@ def exp3_on(environment, rounds=10, runs=1, **options):
         (lambda: exp3_on(Bernoulli(MEANS), checkpoints=[11]), "checkpoints"),
         (lambda: exp3_on(Bernoulli(MEANS), 1e8, 1024, record=True), "fewer"),
         (lambda: simulate(bandits.exp3(), Bernoulli(MEANS), 10), "key"),
+        (lambda: simulate(bandits.exp3(), Bernoulli(MEANS), 10, KEY), "`runs` must"),
+        (lambda: exp3_on(Bernoulli(MEANS), state=bandits.exp3().init(4)), "result.state"),
         (lambda: resume(bandits.poly_inf()), "past the horizon"),
         (lambda: resume(bandits.poly_inf(), horizon=510), "differs"),
         (lambda: resume(bandits.adahedge()), "other parts"),

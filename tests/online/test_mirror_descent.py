@@ -35,6 +35,20 @@ def test_tsallis_2_is_projected_gradient():
     np.testing.assert_allclose(actual, expected, atol=1e-6)
 
 
+def test_a_step_has_a_forward_derivative_in_its_rate():
+    def end(rate):
+        optimizer = jp.mirror_descent(jp.Exponential(), rate)
+        return descend(optimizer, jnp.full(2, 0.5), [jnp.array([0.0, 1.0])])
+
+    np.testing.assert_allclose(jax.jacfwd(end)(0.0), [0.25, -0.25], atol=1e-6)
+
+
+def test_a_schedule_below_zero_is_refused():
+    optimizer = jp.mirror_descent(jp.Exponential(), lambda count: 0.5 - count)
+    with pytest.raises(Exception, match="below 0"):
+        jax.block_until_ready(descend(optimizer, jnp.full(2, 0.5), gradients(2)))
+
+
 def test_an_underflowed_probability_comes_back():
     pushes = jnp.array([[500.0, 0], [0, 500.0]])
     end = descend(jp.mirror_descent(jp.Exponential(), 1.0), jnp.full(2, 0.5), pushes)

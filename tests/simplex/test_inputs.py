@@ -135,6 +135,32 @@ def test_a_python_alpha_is_never_traced_and_calls_do_not_recompile():
     assert len(seen) == traced
 
 
+@pytest.mark.parametrize("manual", [False, True])
+def test_rows_may_be_sharded(manual):
+    def loss(y, labels):
+        return jp.Tsallis(2).loss(y, labels, cap=0.6)
+
+    mesh = jax.make_mesh((1,), ("rows",), (jax.sharding.AxisType.Explicit,))
+    rows = jax.sharding.PartitionSpec("rows")
+    if manual:
+        loss = jax.shard_map(loss, mesh=mesh, in_specs=rows, out_specs=rows)
+    gradient = jax.jit(jax.grad(lambda y, labels: loss(y, labels).sum()))
+    with jax.set_mesh(mesh):
+        y, good, bad = jax.device_put(
+            (np.array([[1, 0.5, -1]]), np.array([1]), np.array([3])), rows
+        )
+        assert_allclose(gradient(y, good), [[0.6, -0.6, 0]], atol=1e-6)
+        with pytest.raises(Exception, match="past the last"):
+            jax.block_until_ready(gradient(y, bad))
+
+
+def test_a_steep_inverse_has_a_gradient_at_a_tiny_probability():
+    hybrid = jp.Hybrid([jp.Tsallis(jnp.array(0.1)), jp.Exponential()], [1, 0.5])
+    gradient = jax.grad(lambda y: hybrid.probabilities(y)[0])(jnp.array([0, 0, -1e30]))
+    slope = 1 / (0.5**-1.9 + 1)
+    assert_allclose(gradient, [slope / 2, -slope / 2, 0], atol=1e-6)
+
+
 def test_the_backward_pass_keeps_no_iterates():
     y = jnp.zeros((8, 100))
     kept = jax.tree.leaves(jax.vjp(jp.Tsallis(1.3).probabilities, y)[1])
@@ -154,7 +180,9 @@ def test_the_backward_pass_keeps_no_iterates():
         (lambda y: jp.Tsallis(2).dual(y, total=-1), "total"),
         (lambda y: jp.Tsallis(2).dual(y, prior=-1), "prior"),
         (lambda y: jp.Tsallis(2).dual(y, where=jnp.ones(2, bool)), "where"),
+        (lambda y: jp.Tsallis(2).dual(y, where=jnp.array([0, 0, -jnp.inf])), "additive mask"),
         (lambda y: jp.Tsallis(2).dual(y, axis=2), "axis"),
+        (lambda y: jp.Tsallis(2).loss(jnp.eye(3), jnp.arange(3.0)), "integer dtype"),
         (lambda y: jp.Tsallis(2).loss(y, jnp.array([0, 3])), "past the last"),
         (lambda y: jp.Tsallis(2).loss(y, jnp.array([0, 1, 1])), "labels of shape"),
         (lambda y: jp.Tsallis(2).divergence(y, y.T), "does not fit"),
