@@ -112,10 +112,10 @@ def _from_start(round: Round, scores: PerArm, start: PerRun) -> tuple[PerArm, Pe
     lower, upper = even, level(1.0)
     if plays > 1:
         lower, upper = even - greatest(scores), even - least(scores)
-    # A GPU waits for its host at every test of convergence.
-    unrolled = 0 if jax.default_backend() == "cpu" else 2
+    # From a warm start, plain steps nearly always do. On a GPU each test waits for the host.
+    first_steps = {"hopeful": 4} if jax.default_backend() == "cpu" else {"unrolled": 2}
     root = bracketed_newton(
-        sums, lower, upper, start, total=plays, step=step, tolerance=tolerance, unrolled=unrolled
+        sums, lower, upper, start, total=plays, step=step, tolerance=tolerance, **first_steps
     )
     return stored(entries(root.value)[0]), root.value
 

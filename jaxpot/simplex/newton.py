@@ -99,6 +99,7 @@ def bracketed_newton(
     step: Callable[[Batch, Batch, ArrayLike], Batch] = plain_step,
     tolerance: ArrayLike | None = None,
     unrolled: int = 0,
+    hopeful: int = 0,
 ) -> Root:
     """Solve `mass(x) = total` for an increasing `mass`, entry by entry over a batch.
 
@@ -114,6 +115,7 @@ def bracketed_newton(
         tolerance: stop at `|mass - total| <= tolerance`; by default 4 eps times the total. One more
             step is applied after that, with no further evaluation.
         unrolled: how many steps to take before the loop, with no test for convergence.
+        hopeful: how many cheap steps to try first; see `find_root`.
 
     >>> from jaxpot.simplex.newton import bracketed_newton
     >>> root = bracketed_newton(lambda x: (x * x, 2 * x), 0.0, 9.0, jnp.ones(()), total=4.0)
@@ -126,7 +128,7 @@ def bracketed_newton(
         mass, slope = mass_and_slope(x)
         return mass < total, jnp.abs(mass - total) <= enough, x - step(mass, slope, total)
 
-    return find_root(probe, lower, upper, start, unrolled=unrolled)
+    return find_root(probe, lower, upper, start, unrolled=unrolled, hopeful=hopeful)
 
 
 def _middle(low: Batch, high: Batch, by_rank: Flags) -> Batch:
