@@ -78,6 +78,7 @@ def solve(potential: Tables, at: Equilibrium, change: Tables, newton: Bool[Array
     first_error = size(marginals, offset)
     forcing = jnp.where(newton, 1, size(tuple(map(jnp.exp, state.log_tables)), change))
     share = jnp.where(newton, 1e-3, jnp.maximum(at.tol, 4 * eps))
+    noise = 8 * eps + 8 * size(marginals, residual)
 
     def stride(step_size: Array | float, last: _Iterate) -> _Iterate:
         def advance(flux: Slots, left: Slots) -> Slots:
@@ -88,8 +89,9 @@ def solve(potential: Tables, at: Equilibrium, change: Tables, newton: Bool[Array
         )
         left = linear_residual(flux)
         error = size(marginals, left)
-        # The beliefs' own residual, and rounding, put a floor under the error.
-        floor = 30 * share * first_error + 8 * eps * (forcing + size(marginals, flux))
+        # The beliefs' own residual, and rounding, put a floor under the error, which grows with
+        # the response.
+        floor = 30 * share * first_error + 8 * eps * forcing + noise * size(marginals, flux)
         converged = (error <= share * first_error) | ((error <= floor) & (error > 0.9 * last.error))
         weighted = tuple(map(jnp.multiply, map(jnp.sqrt, marginals), left))
         mixed, history = anderson.extrapolate(last.history, advance(flux, left), weighted)
