@@ -13,6 +13,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxpot.inference import anderson, sweep
+from jaxpot.regions.blocks import Block
 from jaxpot.regions.operators import Operators, Slots, Tables
 from jaxpot.regions.reductions import choose
 
@@ -78,7 +79,7 @@ def solve(potential: Tables, at: Equilibrium, change: Tables, newton: Bool[Array
     first_error = size(marginals, offset)
     forcing = jnp.where(newton, 1, size(tuple(map(jnp.exp, state.log_tables)), change))
     share = jnp.where(newton, 1e-3, jnp.maximum(at.tol, 4 * eps))
-    noise = 8 * eps + 8 * size(marginals, residual)
+    noise = 32 * eps + 8 * size(marginals, residual)
 
     def stride(step_size: Array | float, last: _Iterate) -> _Iterate:
         def advance(flux: Slots, left: Slots) -> Slots:
@@ -87,7 +88,8 @@ def solve(potential: Tables, at: Equilibrium, change: Tables, newton: Bool[Array
         flux = lax.fori_loop(
             0, STRIDE - 1, lambda _, flux: advance(flux, linear_residual(flux)), last.flux
         )
-        left = linear_residual(flux)
+        flux = operators.each_outer(_centred, flux, marginals)
+        left = operators.each_outer(_centred, linear_residual(flux), marginals)
         error = size(marginals, left)
         # The beliefs' own residual, and rounding, put a floor under the error, which grows with
         # the response.
@@ -113,3 +115,8 @@ def solve(potential: Tables, at: Equilibrium, change: Tables, newton: Bool[Array
     cause = jnp.maximum(jnp.maximum(first_error, forcing), jnp.finfo(dtype).tiny)
     effect = size(marginals, end.flux)
     return Solved(end.flux, effect, effect / cause, end.converged)
+
+
+def _centred(block: Block, part: Array, marginal: Array) -> Array:
+    """Less each slot's mean. A constant moves no belief, and no step could remove it from D."""
+    return part - block.fill_slots(block.slot_sums(marginal * part))

@@ -132,3 +132,10 @@ def test_a_crf_learns_the_parameters_that_made_its_data(loss):
     for _ in range(30):
         crf, state = step(crf, state)
     assert_allclose([crf.network.gain, crf.network.coupling], [1, 0.6], atol=0.08)
+
+
+def test_a_large_response_on_a_tree_is_not_taken_for_a_singular_point():
+    scopes, states, energies = jp.ising(jp.lattice((300,)), 2.0)
+    distances = np.abs(np.subtract.outer(np.arange(300), np.arange(300)))
+    found = jp.linear_response(jp.RegionGraph(scopes, states), energies).susceptibility()
+    assert_allclose(found, np.sum(np.tanh(2.0) ** distances) / 300, rtol=1e-3)
