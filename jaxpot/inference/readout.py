@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jaxpot.inference import sweep
@@ -39,15 +40,15 @@ def thermodynamics(
     groups = terms.as_groups(tables, energies)
     pairs = [(groups[group], energies[group]) for group in terms.apart]
     pairs += [] if terms.pack is None else [(tables[-1], arranged[-1])]
-    means = (jnp.where(invalid, 0, p) * jnp.where(jnp.isfinite(h), h, 0) for p, h in pairs)
-    # At beta = 0 the free energy is infinite, which must not spoil the other derivatives.
-    hot = beta == 0
-    free_energy = jnp.where(hot, -jnp.inf, -log_partition / jnp.where(hot, 1, beta))
+    pairs = [(jnp.where(invalid, 0, p), jnp.where(jnp.isfinite(h), h, 0)) for p, h in pairs]
+    # At beta = 0 the free energy is -inf, but its gradient in the energies is still the marginals.
+    hot, linear = beta == 0, sweep.total(lax.stop_gradient(p) * h for p, h in pairs)
+    free_energy = jnp.where(hot, linear - jnp.inf, -log_partition / jnp.where(hot, 1, beta))
     return {
         "marginals": unless_void(factor_first(marginals)),
         "factor_marginals": groups,
         "log_partition": unless_void(log_partition, -jnp.inf),
         "free_energy": unless_void(free_energy, jnp.where(beta < 0, -jnp.inf, jnp.inf)),
-        "energy": unless_void(sweep.total(means)),
+        "energy": unless_void(sweep.total(p * h for p, h in pairs)),
         "entropy": unless_void(sweep.entropy(operators, beliefs)),
     }

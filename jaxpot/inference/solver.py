@@ -78,7 +78,8 @@ def solve(
         tolerances = tol, tol
     warm = warm_start(graph.operators, init)
     states = None if evidence is None else graph.structure.states
-    settings = tolerances, max_steps, step_size, perturb
+    # A tree has no saddle, and a perturbation would take long to leave a stiff one.
+    settings = tolerances, max_steps, step_size, 0.0 if graph.poset.is_forest else perturb
     numbers = graph.operators, graph.terms, states, energies, beta, evidence, warm, settings
     is_long = progress.on_terminal() and sum(map(jnp.size, jax.tree.leaves(graph.operators))) > LONG
     run = functools.partial(_solve, *numbers, shows_progress=is_long)

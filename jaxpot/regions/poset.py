@@ -8,6 +8,7 @@ from typing import Literal
 import numpy as np
 import scipy.sparse
 from jaxtyping import Int
+from scipy.sparse.csgraph import connected_components
 
 from jaxpot.regions import sets
 from jaxpot.regions.clusters import ClusterRule, Clusters
@@ -77,6 +78,15 @@ class Poset:
             chains = chains @ links
             total = total + chains
         return sets.lookup(total, self.pairs.outer, self.pairs.inner)
+
+    @functools.cached_property
+    def is_forest(self) -> bool:
+        """Whether the pairs close no cycle, so that there is just one equilibrium."""
+        pairs = len(self.pairs.outer)
+        if pairs >= len(self):
+            return False
+        links = self.matrix(np.ones(pairs, bool))
+        return pairs == len(self) - connected_components(links, directed=False)[0]
 
     @functools.cached_property
     def shapes(self) -> tuple[list[tuple[int, ...]], Int[np.ndarray, " region"]]:

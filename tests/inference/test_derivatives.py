@@ -184,3 +184,12 @@ def test_gradients_with_a_huge_mask_and_at_a_minimum_that_repels_the_diffusion()
     expected = np.linalg.solve(hessian, np.ones(100))
     assert found.steps > 1000
     assert_allclose(slope, expected, atol=0.01 * np.abs(expected).max())
+
+
+def test_at_beta_zero_the_gradient_of_the_free_energy_is_the_uniform_law():
+    graph, energies = grid("bethe")
+    edges, fields = jax.grad(lambda energies: jp.diffuse(graph, energies, 0, beta=0.0).free_energy)(
+        energies
+    )
+    assert_allclose(edges, 1 / 4, atol=1e-6)
+    assert_allclose(fields, 1 / 2, atol=1e-6)

@@ -193,6 +193,7 @@ def test_a_long_chain_and_evidence_carried_along_it():
     graph, energies = ising(jp.lattice((10_000,)), 0.7, 0.0)
     exact = np.log(2) + 9999 * np.log(2 * np.cosh(0.7))
     assert_allclose(jp.solve(graph, energies).log_partition, exact, rtol=1e-6)
+    assert_allclose(jp.solve(graph, energies, beta=12.0).marginals, 0.5, atol=1e-6)
     copies = [np.where(np.eye(2), energies[0], INF), energies[1]]
     assert (jp.solve(graph, copies, evidence={0: 1}).marginals == np.array([0, 1])).all()
 
