@@ -12,6 +12,7 @@ from jaxpot.online.parts import Round
 from jaxpot.online.semibandit import SemiBanditHybrid
 from jaxpot.simplex import Exponential, LogBarrier, Potential, Tsallis
 from jaxpot.simplex.newton import bracketed_newton, plain_step
+from jaxpot.simplex.solve import blend
 
 
 def is_plain(potential: Potential) -> bool:
@@ -112,12 +113,24 @@ def _from_start(round: Round, scores: PerArm, start: PerRun) -> tuple[PerArm, Pe
     lower, upper = even, level(1.0)
     if plays > 1:
         lower, upper = even - greatest(scores), even - least(scores)
+        lower, upper = lower - rounding * abs(lower), upper + rounding * abs(upper)
     # From a warm start, plain steps nearly always do. On a GPU each test waits for the host.
     first_steps = {"hopeful": 4} if jax.default_backend() == "cpu" else {"unrolled": 2}
     root = bracketed_newton(
         sums, lower, upper, start, total=plays, step=step, tolerance=tolerance, **first_steps
     )
-    return stored(entries(root.value)[0]), root.value
+    p = stored(entries(root.value)[0])
+    if plays == 1:
+        return p, root.value
+
+    def blended(state: tuple) -> tuple:
+        # A large loss can move the root so far from 0 that it falls between two floats.
+        light, heavy = (stored(entries(end)[0]) for end in (root.lower, root.upper))
+        mixed = blend(light, heavy, plays, total)
+        return jnp.where(root.converged, state[0], mixed), jnp.zeros_like(state[1])
+
+    p, _ = jax.lax.while_loop(lambda state: state[1], blended, (p, ~jnp.all(root.converged)))
+    return p, root.value
 
 
 @_from_start.def_jvp

@@ -107,10 +107,11 @@ def as_array(x: Any, dtype: Any = None) -> Array:
 def require(value: T, holds: ArrayLike, message: str) -> T:
     """Return `value`, or raise: now if `holds` is known, and when `value` is used if it is not."""
     if isinstance(holds, jax.core.Tracer):  # pyright: ignore[reportAttributeAccessIssue]
+        fails = ~jnp.asarray(holds)
         if not jax.sharding.get_abstract_mesh().manual_axes:
-            return eqx.error_if(value, ~holds, message)
+            return eqx.error_if(value, fails, message)
         # Under `shard_map`, `error_if` cannot pass on a value that differs between devices.
-        passed = eqx.error_if(jnp.array(True), ~holds, message)
+        passed = eqx.error_if(jnp.array(True), fails, message)
         arrays, rest = eqx.partition(value, eqx.is_array)
         arrays = jax.tree.map(lambda x: jnp.where(passed, x, jnp.zeros_like(x)), arrays)
         return eqx.combine(arrays, rest)

@@ -81,7 +81,7 @@ def tsallis_rows(alpha: float | Array, rows: Rows) -> tuple[Entries, PerRow, Per
             # The top probability is c^(1/d), except that near alpha = 1 this has no digits.
             return jnp.where(jnp.abs(d) < 0.25, _normalized(r, rows)[0], r / unit * c ** (1 / d))
 
-        mixed = _normalized(blend(at(root.lower), at(root.upper), rows.mass, axis), rows)[0]
+        mixed = _normalized(blend(at(root.lower), at(root.upper), rows.mass, rows.sum), rows)[0]
         return jnp.where(root.converged, state[0], mixed), jnp.zeros_like(state[1])
 
     # A loop that runs at most once: unlike `cond`, it is also skipped under `vmap`.

@@ -1,5 +1,6 @@
 """The normaliser of any potential under any options. Its derivative is in `implicit`."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import jax.numpy as jnp
@@ -18,10 +19,10 @@ _NO_ROOT = (
 )
 
 
-def blend(light: Entries, heavy: Entries, total: Array | float, axis: int) -> Entries:
+def blend(light: Entries, heavy: Entries, total: Array | float, add_up: Callable) -> Entries:
     """Mix the entries at two adjacent normalisers so that they sum to the total."""
-    gap = (heavy - light).sum(axis, keepdims=True)
-    share = (total - light.sum(axis, keepdims=True)) / jnp.where(gap == 0, 1, gap)
+    gap = add_up(heavy - light)
+    share = (total - add_up(light)) / jnp.where(gap == 0, 1, gap)
     return light + jnp.clip(share, 0, 1) * (heavy - light)
 
 
@@ -91,7 +92,7 @@ def solve_rows(potential: "Potential", rows: Rows) -> Solved:
         root = root._replace(value=jnp.where(better == origin, root.value, root.lower))
 
     (light, slope), (heavy, _) = entries(origin, root.lower), entries(origin, root.upper)
-    p = blend(jnp.clip(light, floor, cap), jnp.clip(heavy, floor, cap), total, rows.axis)
+    p = blend(jnp.clip(light, floor, cap), jnp.clip(heavy, floor, cap), total, rows.sum)
     if not potential._known_to_increase:
         rising = rows.sum((slope < 0) | (light < 0)) == 0
         reached = jnp.abs(rows.sum(p) - total) <= 64 * eps * total

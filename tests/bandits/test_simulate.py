@@ -200,6 +200,12 @@ def test_gaussian_losses_are_not_clipped():
     np.testing.assert_allclose([losses.mean(), losses.std()], [-5, 3], atol=0.07)
 
 
+def test_several_plays_stay_normalised_under_huge_losses():
+    learner = INF(jp.LogBarrier(), 0.5, aggregator=bandits.OMD(), plays=2, floor=0.05)
+    result = simulate(learner, bandits.Gaussian(1e7 * MEANS, 1e7), 100, 32, key=KEY)
+    np.testing.assert_allclose(result.state.learner.belief.probabilities.sum(-1), 2, atol=1e-5)
+
+
 def test_the_hash_is_threefry():
     key, counter = jnp.uint32([123, 2**31 + 5]), jnp.uint32([7, 2**32 - 1])
     np.testing.assert_array_equal(noise.threefry(key, *counter), threefry_2x32(key, counter))
