@@ -8,10 +8,12 @@ from jaxpot.online.arms import numbered, stored
 _ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
 
 
-def threefry(key: UInt32[Array, "2 *runs"], x: ArrayLike, y: ArrayLike) -> tuple[Array, Array]:
-    """JAX's own hash of the counter (x, y). Some versions of JAX run it as a slow loop on CPU."""
+def threefry(
+    key: UInt32[Array, "2 *runs"], first: ArrayLike, second: ArrayLike
+) -> tuple[Array, Array]:
+    """JAX's own hash of a pair of counters. Some versions of JAX run it as a slow loop on CPU."""
     keys = key[0], key[1], key[0] ^ key[1] ^ jnp.uint32(0x1BD11BDA)
-    x, y = jnp.uint32(x) + keys[0], jnp.uint32(y) + keys[1]
+    x, y = keys[0] + jnp.uint32(first), keys[1] + jnp.uint32(second)
     for block in range(1, 6):
         for rotation in _ROTATIONS[(block - 1) % 2]:
             x = x + y

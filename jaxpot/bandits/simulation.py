@@ -146,7 +146,7 @@ def simulate(
 
     # Only the calls that hold a checkpoint are kept, so that memory does not grow with the rounds.
     ends = np.isin(calls.cumsum().reshape(calls.shape), marks) & (calls > 0)
-    wanted = ends.any(1) | record
+    wanted = np.asarray(ends.any(1) | record)
     places = np.flatnonzero(ends[wanted])
     steps = np.flatnonzero(np.arange(length or 0) < calls[..., None]) if record else None
 

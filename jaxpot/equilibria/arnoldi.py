@@ -91,7 +91,7 @@ def _largest(
             if not np.isfinite(left):
                 raise ConvergenceError(NOT_FINITE)
             values, weights = np.linalg.eig(hessenberg[:size, :size])
-            order = [k for k in np.argsort(-np.abs(values)) if values[k].imag >= 0]
+            order = [k for k in np.argsort(-np.abs(values)) if np.imag(values[k]) >= 0]
             for k in order[given:]:
                 if (allowed := abs(values[k]) * tol(complex(values[k]))) < rounding * np.abs(
                     values

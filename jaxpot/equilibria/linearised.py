@@ -74,7 +74,7 @@ def stability(
         raise ValueError(f"tol must be above 0, not {tol!r}")
     sweeps = _Sweeps(graph, solution, flux)
     if sweeps.size <= DENSE_ENTRIES:
-        return Stability(complex(np.sort_complex([-np.inf, *_all(sweeps)])[-1]))
+        return Stability(complex(np.sort_complex(np.append(_all(sweeps), -np.inf))[-1]))
     noise = np.random.default_rng(0).standard_normal(sweeps.size, sweeps.dtype)
     value = rightmost(sweeps, noise, tol or sweeps.tol)
     return Stability(complex(-1) if sweeps.tree_modes and value.real < -1 else value)

@@ -51,7 +51,7 @@ def read_fg(path: FilePath) -> Model:
 def _find_factors(tokens: Tokens) -> tuple[Indices, Indices, Indices]:
     """The position, number of variables and number of listed entries of each factor."""
     count = tokens.count("the number of factors")
-    numbers, at, found = memoryview(tokens.numbers), tokens.position, array("q")
+    numbers, at, found = tokens.numbers.data, tokens.position, array("q")
     arities = {float(arity): arity for arity in range(common.MAX_ARITY + 1)}
     for factor in range(count):
         if at >= len(numbers) or (arity := arities.get(numbers[at])) is None:
@@ -107,7 +107,7 @@ def _read_entries(
     places = starts[factor] + index
     order = np.argsort(places, kind="stable")
     if len(repeats := order[1:][np.diff(places[order]) == 0]):
-        bad = repeats.min()
+        bad = int(repeats.min())
         raise tokens.error(f"factor {factor[bad]} lists index {index[bad]} twice", at[bad])
     energies = np.full(sizes.sum(), np.inf)
     energies[places] = common.to_energies(weights)

@@ -30,7 +30,7 @@ def read_uai(path: FilePath) -> Model:
 
 def _read_scopes(tokens: Tokens, states: Indices) -> list[Group]:
     count = tokens.count("the number of factors")
-    numbers, at, heads = memoryview(tokens.numbers), tokens.position, array("q")
+    numbers, at, heads = tokens.numbers.data, tokens.position, array("q")
     # Each scope says where the next starts, so this loop is the one step that is not vectorised.
     lengths = {float(arity): 1 + arity for arity in range(common.MAX_ARITY + 1)}
     try:

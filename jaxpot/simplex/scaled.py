@@ -19,7 +19,7 @@ from jaxtyping import Array
 
 from jaxpot.simplex.newton import find_root
 from jaxpot.simplex.rows import Entries, PerRow, Rows, positive_sum
-from jaxpot.simplex.solve import blend
+from jaxpot.simplex.solve import blend_share
 
 # XLA's CPU library fuses no operation on fewer numbers than this.
 _FUSED_SIZE = 4096
@@ -76,12 +76,20 @@ def tsallis_rows(alpha: float | Array, rows: Rows) -> tuple[Entries, PerRow, Per
     p, mass = _normalized(r, rows)
 
     def blended(state: tuple) -> tuple:
-        def at(c: PerRow) -> Entries:
+        def scale_and_mass(c: PerRow) -> tuple[PerRow, PerRow]:
             r, _, unit = _terms(d, y, top, c)
+            mass = positive_sum(r, axis, jnp.finfo(r.dtype).tiny)
             # The top probability is c^(1/d), except that near alpha = 1 this has no digits.
-            return jnp.where(jnp.abs(d) < 0.25, _normalized(r, rows)[0], r / unit * c ** (1 / d))
+            scale = jnp.where(jnp.abs(d) < 0.25, rows.mass / mass, c ** (1 / d) / unit)
+            return scale, scale * mass
 
-        mixed = _normalized(blend(at(root.lower), at(root.upper), rows.mass, rows.sum), rows)[0]
+        (low, light), (high, heavy) = map(scale_and_mass, (root.lower, root.upper))
+        share = blend_share(light, heavy - light, rows.mass)
+        correction = rows.mass / (light + share * (heavy - light))
+        # The terms are worked out again, so that no memory is set aside for this rare case.
+        *ends, share = lax.optimization_barrier((root.lower, root.upper, share))
+        lower, upper = (_terms(d, y, top, c)[0] for c in ends)
+        mixed = (1 - share) * low * correction * lower + share * high * correction * upper
         return jnp.where(root.converged, state[0], mixed), jnp.zeros_like(state[1])
 
     # A loop that runs at most once: unlike `cond`, it is also skipped under `vmap`.

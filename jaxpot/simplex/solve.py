@@ -21,9 +21,12 @@ _NO_ROOT = (
 
 def blend(light: Entries, heavy: Entries, total: Array | float, add_up: Callable) -> Entries:
     """Mix the entries at two adjacent normalisers so that they sum to the total."""
-    gap = add_up(heavy - light)
-    share = (total - add_up(light)) / jnp.where(gap == 0, 1, gap)
-    return light + jnp.clip(share, 0, 1) * (heavy - light)
+    return light + blend_share(add_up(light), add_up(heavy - light), total) * (heavy - light)
+
+
+def blend_share(mass: PerRow, gap: PerRow, total: Array | float) -> PerRow:
+    """How much of the gap brings the mass to the total."""
+    return jnp.clip((total - mass) / jnp.where(gap == 0, 1, gap), 0, 1)
 
 
 def solve_rows(potential: "Potential", rows: Rows) -> Solved:
