@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float
 
-from jaxpot.inference.faults import raise_if
+from jaxpot.checks import raise_if
 from jaxpot.inference.iteration import default_tolerance
 from jaxpot.inference.scaling import forbidden
 from jaxpot.regions import calculus

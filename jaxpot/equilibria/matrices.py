@@ -9,8 +9,8 @@ import scipy.sparse
 import scipy.sparse.linalg
 from jaxtyping import Array, Bool, Float
 
+from jaxpot.checks import is_traced
 from jaxpot.inference import sweep
-from jaxpot.inference.faults import is_traced
 from jaxpot.inference.scaling import forbidden
 from jaxpot.inference.solution import Solution
 from jaxpot.inference.start import WarmStart, warm_start

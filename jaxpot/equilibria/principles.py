@@ -11,13 +11,13 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float
 
+from jaxpot.checks import raise_if
 from jaxpot.equilibria.branches import Equilibrium, first_root
 from jaxpot.equilibria.matrices import refuse_traced
 from jaxpot.equilibria.singularities import Arc
 from jaxpot.equilibria.system import Root, System
 from jaxpot.equilibria.walk import walk
 from jaxpot.inference import linear_diffusion, response, sweep
-from jaxpot.inference.faults import raise_if
 from jaxpot.inference.homology import potential
 from jaxpot.inference.inputs import Energies, checked_inputs
 from jaxpot.inference.iteration import default_tolerance

@@ -11,8 +11,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike
 
+from jaxpot.checks import is_traced
 from jaxpot.inference import fluxes, iteration, sweep
-from jaxpot.inference.faults import Fault, input_fault, is_traced, raise_fault
+from jaxpot.inference.faults import Fault, input_fault, raise_fault
 from jaxpot.inference.homology import connecting_flux, potential
 from jaxpot.inference.inputs import Energies, Evidence, check_setting, checked_inputs, invalid
 from jaxpot.inference.readout import thermodynamics

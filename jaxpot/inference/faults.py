@@ -4,11 +4,10 @@ import enum
 from typing import TypeVar
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
-from jax.core import Tracer
-from jaxtyping import Array, ArrayLike, Bool, Int
+from jaxtyping import Array, Bool, Int
 
+from jaxpot.checks import behind, is_traced
 from jaxpot.inference.inputs import INVALID
 from jaxpot.inference.solution import IMPOSSIBLE, ConvergenceError
 
@@ -31,28 +30,16 @@ class Fault(enum.IntEnum):
 _ERRORS = ((ConvergenceError, UNCONVERGED), (ValueError, IMPOSSIBLE), (ValueError, INVALID))
 
 
-def is_traced(tree: object) -> bool:
-    return any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(tree))
-
-
 def input_fault(invalid: Bool[Array, ""], impossible: Bool[Array, ""]) -> Int[Array, ""]:
     return jnp.where(invalid, Fault.INVALID, jnp.where(impossible, Fault.IMPOSSIBLE, Fault.NONE))
-
-
-def raise_if(value: T, failed: Bool[ArrayLike, ""], error: Exception) -> T:
-    """Raise `error` now if `failed` is concrete, or else when `value` is computed."""
-    if is_traced(failed):
-        return eqx.error_if(value, failed, str(error))
-    if failed:
-        raise error
-    return value
 
 
 def raise_fault(value: T, fault: Int[Array, ""]) -> T:
     """As `raise_if`, with the error that `fault` stands for, if any."""
     if is_traced(fault):
         messages = [message for _, message in _ERRORS]
-        return eqx.branched_error_if(value, fault != Fault.NONE, fault - 1, messages)
+        failed = fault != Fault.NONE
+        return behind(lambda x: eqx.branched_error_if(x, failed, fault - 1, messages), value)
     if code := int(fault):
         kind, message = _ERRORS[code - 1]
         raise kind(message)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool
 
-from jaxpot.inference.faults import raise_if
+from jaxpot.checks import raise_if
 from jaxpot.inference.fluxes import primitive
 from jaxpot.inference.inputs import Energies, checked_inputs
 from jaxpot.inference.solution import Solution

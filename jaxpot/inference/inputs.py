@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.core import Tracer
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
+from jaxpot.checks import is_traced
 from jaxpot.regions.structure import Structure, check_range
 
 Energies = list[Float[Array, "factor *states"]]
@@ -54,7 +54,7 @@ def checked_inputs(
 
 def check_setting(name: str, value: ArrayLike, whole: bool = False, positive: bool = False) -> None:
     """Refuse a setting that is not one number, at least 0. A traced one is taken on trust."""
-    if isinstance(value, Tracer):
+    if is_traced(value):
         return
     number = np.asarray(value)
     fits = number.ndim == 0 and number.dtype.kind in ("iu" if whole else "iuf")
@@ -85,7 +85,7 @@ def invalid(
 def _observed_states(structure: Structure, evidence: Evidence) -> Int[Array, " variable"] | None:
     if evidence is None:
         return None
-    traced = any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(evidence))
+    traced = is_traced(evidence)
     xp = jnp if traced else np
     if isinstance(evidence, Mapping):
         if not evidence:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from jaxpot.inference.faults import is_traced, raise_if
+from jaxpot.checks import is_traced, raise_if
 from jaxpot.inference.inputs import Energies, Evidence, checked_inputs
 from jaxpot.inference.solution import Solution
 from jaxpot.inference.solver import solve

@@ -8,10 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
+from jaxpot.checks import is_traced
 from jaxpot.inference import flat
 from jaxpot.inference.automatic import Choice, default_clusters, structure_of
 from jaxpot.inference.decoding import State, decode, improve
-from jaxpot.inference.faults import input_fault, is_traced, raise_fault
+from jaxpot.inference.faults import input_fault, raise_fault
 from jaxpot.inference.inputs import Evidence, checked_inputs
 from jaxpot.inference.junction.constant_axes import Narrowed
 from jaxpot.inference.junction.host import on_host

@@ -3,12 +3,12 @@
 import functools
 from typing import NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxpot.checks import raise_if
 from jaxpot.inference import linear_diffusion, sweep
 from jaxpot.inference.linear_diffusion import Equilibrium
 from jaxpot.regions.operators import Slots, Tables
@@ -47,7 +47,9 @@ def _implicit_jvp(throw: bool, primals: tuple[Tables, Equilibrium], tangents: tu
     def solve(_: object, change: Tables) -> Tables:
         motion, reliable = _response(*lax.stop_gradient((potential, beliefs)), at, change)
         motion = tuple(jnp.where(reliable, part, jnp.nan) for part in motion)
-        return eqx.error_if(motion, at.converged & ~reliable, SINGULAR) if throw else motion
+        return (
+            raise_if(motion, at.converged & ~reliable, RuntimeError(SINGULAR)) if throw else motion
+        )
 
     # The response R inverts M = `curvature` only on consistent motions. That subspace is fixed,
     # so dR = -R dM R still holds, which is all that higher derivatives use. R is symmetric.

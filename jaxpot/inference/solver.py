@@ -9,8 +9,9 @@ from jax import lax
 from jaxtyping import Array, ArrayLike
 
 from jaxpot import progress
+from jaxpot.checks import is_traced
 from jaxpot.inference import iteration, response, strategy
-from jaxpot.inference.faults import Fault, input_fault, is_traced, raise_fault
+from jaxpot.inference.faults import Fault, input_fault, raise_fault
 from jaxpot.inference.inputs import Energies, Evidence, check_setting, checked_inputs, invalid
 from jaxpot.inference.readout import thermodynamics
 from jaxpot.inference.scaling import scale

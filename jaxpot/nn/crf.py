@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from jaxpot.inference.faults import raise_if
+from jaxpot.checks import raise_if
 from jaxpot.inference.inputs import Evidence
 from jaxpot.inference.likelihood import log_likelihood, without_padding
 from jaxpot.inference.solution import Solution

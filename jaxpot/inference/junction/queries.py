@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
+from jaxpot.checks import is_traced
 from jaxpot.inference import flat
-from jaxpot.inference.faults import Fault, input_fault, is_traced, raise_fault
+from jaxpot.inference.faults import Fault, input_fault, raise_fault
 from jaxpot.inference.inputs import Energies, Evidence, checked_inputs, invalid
 from jaxpot.inference.junction.host import Problem, on_host, statistics
 from jaxpot.inference.junction.passes import draw

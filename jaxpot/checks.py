@@ -1,0 +1,38 @@
+"""Errors about values, whether they are known now or only once a compiled function runs."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.core import Tracer
+from jaxtyping import ArrayLike, Bool
+
+T = TypeVar("T")
+
+
+def is_traced(tree: object) -> bool:
+    return any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def raise_if(value: T, failed: Bool[ArrayLike, "..."], error: Exception) -> T:
+    """Raise `error` now if any of `failed` is known to hold, or else when `value` is computed."""
+    if is_traced(failed):
+        return behind(lambda passed: eqx.error_if(passed, failed, str(error)), value)
+    if np.asarray(failed).any():
+        raise error
+    return value
+
+
+def behind(check: Callable[[Any], Any], value: T) -> T:
+    """`check(value)`, for a check by Equinox that returns its argument or raises."""
+    if not jax.sharding.get_abstract_mesh().manual_axes:
+        return check(value)
+    # Under `shard_map`, such a check cannot pass on a value that differs between devices.
+    passed = check(jnp.array(True))
+    arrays, rest = eqx.partition(value, eqx.is_array)
+    return eqx.combine(
+        jax.tree.map(lambda x: jnp.where(passed, x, jnp.zeros_like(x)), arrays), rest
+    )
