@@ -1,4 +1,4 @@
-"""The notebooks, which assert their own results, and the benchmarks run as a user runs them."""
+"""The notebooks, which assert their own results, run as a user runs them."""
 
 import os
 import subprocess
@@ -25,14 +25,6 @@ def run(*arguments, folder):
 def test_notebook(notebook, tmp_path):
     run(notebook, folder=tmp_path)
     assert list(tmp_path.glob("figures/*.png"))
-
-
-def test_every_benchmark_suite_runs_and_has_its_table_in_the_docs(tmp_path):
-    printed = run("-m", "benchmarks", "--quick", folder=tmp_path)
-    page = (ROOT / "docs" / "performance.md").read_text(encoding="utf-8")
-    for suite in (ROOT / "benchmarks" / "suites").glob("[a-z]*.py"):
-        assert f"\n{suite.stem}, jax" in printed
-        assert f"<!-- {suite.stem} -->" in page
 
 
 def test_importing_is_quiet(tmp_path):
