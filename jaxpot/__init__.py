@@ -8,12 +8,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 _FLAT_PARTS = ("models", "simplex", "regions", "inference", "online")
-_NAMESPACES = ("bandits", "equilibria", "nn")
+_NAMESPACES = ("bandits", "equilibria", "nn", "plot")
 
 if TYPE_CHECKING:
     from jaxpot import bandits as bandits
     from jaxpot import equilibria as equilibria
     from jaxpot import nn as nn
+    from jaxpot import plot as plot
     from jaxpot.inference import *  # noqa: F403
     from jaxpot.models import *  # noqa: F403
     from jaxpot.online import *  # noqa: F403
