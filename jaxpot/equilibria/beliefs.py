@@ -52,6 +52,11 @@ def consistent(graph: RegionGraph, beliefs: Field, tol: ArrayLike | None = None)
     """Whether the beliefs are probabilities with $dp = 0$, to within `tol` in every entry.
 
     The default is 100 times the tolerance of `solve`, which accepts all that `solve` returns.
+
+    >>> eq, graph = jp.equilibria, jp.RegionGraph([[[0, 1]]], 2)
+    >>> p = eq.Field.from_tables(graph, {(0, 1): np.eye(2) / 2, 0: [0.5, 0.5], 1: [0.5, 0.5]})
+    >>> print(eq.consistent(graph, p), eq.consistent(graph, 2 * p))
+    True False
     """
     values = values_of(graph, beliefs, 0)
     errors = calculus.d(graph, beliefs), calculus.table_sums(graph, beliefs) - 1
@@ -62,7 +67,13 @@ def consistent(graph: RegionGraph, beliefs: Field, tol: ArrayLike | None = None)
 
 @jax.jit
 def marginals(graph: RegionGraph, beliefs: Field) -> Float[Array, "variable state"]:
-    """The law of each variable in the smallest region that holds it, padded with zeros."""
+    """The law of each variable in the smallest region that holds it, padded with zeros.
+
+    >>> eq, graph = jp.equilibria, jp.RegionGraph([[[0, 1]]], 2)
+    >>> print(eq.marginals(graph, eq.Field.from_tables(graph, {0: [1.0, 0.0], 1: [0.5, 0.5]})))
+    [[1.  0. ]
+     [0.5 0.5]]
+    """
     tables = as_tables(graph, beliefs)
     like = [jnp.zeros(shape, tables[0].dtype) for shape in graph.terms.shapes]
     return factor_first(graph.terms.marginals(tables, like)[-1])
@@ -73,6 +84,12 @@ def global_measure(graph: RegionGraph, beliefs: Field) -> Float[Array, "*states"
 
     It is $u + \sum_a c_a (p_a \otimes u - u)$, where $u$ is uniform, and has one axis per variable.
     It can be negative, whether or not some other extension is a probability.
+
+    >>> eq, graph = jp.equilibria, jp.RegionGraph([[[0, 1]]], 2)
+    >>> p = eq.Field.from_tables(graph, {(0, 1): np.eye(2) / 2, 0: [0.5, 0.5], 1: [0.5, 0.5]})
+    >>> print(eq.global_measure(graph, p))
+    [[0.5 0. ]
+     [0.  0.5]]
     """
     states = graph.structure.states.tolist()
     if len(states) > 32 or math.prod(states) > MAX_GLOBAL_STATES:

@@ -3,11 +3,12 @@
 import dataclasses
 import functools
 import itertools
+import operator
 from collections.abc import Iterator, Sequence
 
 import jax
 import numpy as np
-from jaxtyping import ArrayLike
+from jaxtyping import ArrayLike, Bool, Float, Int
 
 from jaxpot.equilibria.linearised import Stability, stability
 from jaxpot.equilibria.matrices import Vector, in_float64, refuse_traced
@@ -24,7 +25,7 @@ LEAST_POINTS = 20
 
 
 class Equilibrium:
-    """One equilibrium of a branch or a spectrum, in float64.
+    """One equilibrium of a `Branch` or a `spectrum`, in float64.
 
     Attributes:
         parameter: β, or the argument of the function that gives the energies.
@@ -40,12 +41,12 @@ class Equilibrium:
 
     @property
     def energy(self) -> float:
-        """The mean energy U."""
+        """The mean energy $U$."""
         return float(self.solution.energy)
 
     @property
     def free_energy(self) -> float:
-        """The Bethe-Kikuchi free energy F."""
+        """The Bethe-Kikuchi free energy $F$."""
         return float(self.solution.free_energy)
 
     @property
@@ -55,7 +56,7 @@ class Equilibrium:
 
     @functools.cached_property
     def stability(self) -> Stability:
-        """Under the default flux."""
+        """The rightmost eigenvalue of the diffusion, under the default flux."""
         return stability(self._root.system.graph, self.solution)
 
     @property
@@ -65,7 +66,7 @@ class Equilibrium:
 
     @property
     def morse_index(self) -> int:
-        """The number of directions in which βF curves downwards; 0 at a local minimum."""
+        r"""The number of directions in which $\beta F$ curves downwards; 0 at a local minimum."""
         return self._root.modes.negative
 
     def __repr__(self) -> str:
@@ -76,7 +77,7 @@ class Equilibrium:
 
 
 class SingularPoint(Equilibrium):
-    """An equilibrium at which a direction of δC₁ is tangent to the consistent manifold.
+    r"""An equilibrium at which a direction of $\delta C_1$ is tangent to the consistent manifold.
 
     It is only marginally stable, so rounding decides its `stable` and its `morse_index`.
 
@@ -107,7 +108,7 @@ class Settings:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Branch:
-    """A curve of equilibria. Its arrays have one entry for each of `points`.
+    """A curve of equilibria, from `continuation`. Its arrays have an entry for each of `points`.
 
     Attributes:
         points: the equilibria in order, the singular points among them.
@@ -118,14 +119,45 @@ class Branch:
     complete: bool
     _settings: Settings
 
-    parameter = property(lambda self: self._each("parameter"))
-    energy = property(lambda self: self._each("energy"))
-    free_energy = property(lambda self: self._each("free_energy"))
-    entropy = property(lambda self: np.array([point.solution.entropy for point in self.points]))
-    marginals = property(lambda self: np.array([point.solution.marginals for point in self.points]))
-    growth = property(lambda self: np.array([point.stability.growth for point in self.points]))
-    stable = property(lambda self: self._each("stable"))
-    morse_index = property(lambda self: self._each("morse_index"))
+    @property
+    def parameter(self) -> Float[np.ndarray, " point"]:
+        """β, or the argument of the function that gives the energies."""
+        return self._each("parameter")
+
+    @property
+    def energy(self) -> Float[np.ndarray, " point"]:
+        """The mean energy $U$."""
+        return self._each("energy")
+
+    @property
+    def free_energy(self) -> Float[np.ndarray, " point"]:
+        """The Bethe-Kikuchi free energy $F$."""
+        return self._each("free_energy")
+
+    @property
+    def entropy(self) -> Float[np.ndarray, " point"]:
+        """The Bethe-Kikuchi entropy $S$."""
+        return self._each("solution.entropy")
+
+    @property
+    def marginals(self) -> Float[np.ndarray, "point variable state"]:
+        """The law of each variable, padded with zeros."""
+        return self._each("solution.marginals")
+
+    @property
+    def growth(self) -> Float[np.ndarray, " point"]:
+        """The largest real part of an eigenvalue of the linearised diffusion."""
+        return self._each("stability.growth")
+
+    @property
+    def stable(self) -> Bool[np.ndarray, " point"]:
+        """Whether the default diffusion returns to each point."""
+        return self._each("stable")
+
+    @property
+    def morse_index(self) -> Int[np.ndarray, " point"]:
+        r"""The number of directions in which $\beta F$ curves downwards."""
+        return self._each("morse_index")
 
     @property
     def singular_points(self) -> list[SingularPoint]:
@@ -171,7 +203,7 @@ class Branch:
             return _follow(point, across / np.linalg.norm(across), self._settings)
 
     def _each(self, name: str) -> np.ndarray:
-        return np.array([getattr(point, name) for point in self.points])
+        return np.array([*map(operator.attrgetter(name), self.points)])
 
     def __repr__(self) -> str:
         return (
@@ -194,8 +226,9 @@ def continuation(
     max_steps: int = 2000,
     throw: bool = True,
 ) -> Branch:
-    """Follow a branch of equilibria, stable or not, and locate its singular points.
+    r"""Follow a branch of equilibria, stable or not, and locate its singular points.
 
+    The branch is a curve of solutions of $\delta\Phi(\beta h + \delta\varphi) = 0$.
     It sets off from `start` towards `stop`, goes around folds and straight through branch points,
     and ends where it leaves the bounds or closes on itself. It computes in float64, on the host.
 

@@ -32,6 +32,10 @@ class Stability(NamedTuple):
     r"""The eigenvalue $\lambda$ of the linearised diffusion that has the largest real part.
 
     A small homologous disturbance grows like $e^{\lambda t}$, where $t$ sums the step sizes.
+
+    >>> found = jp.equilibria.Stability(-0.5 + 1j)
+    >>> found.growth, found.stable
+    (-0.5, True)
     """
 
     eigenvalue: complex
@@ -86,6 +90,12 @@ def eigenvalues(
     r"""Every eigenvalue of the linearised diffusion on a small graph, by falling real part.
 
     `diffuse` converges nearby if $|1 + s \lambda| < 1$ for all of them, where $s$ is its step.
+
+    >>> scopes, states, energies = jp.ising(jp.lattice((3, 3), periodic=True), 0.5)
+    >>> graph = jp.RegionGraph(scopes, states)
+    >>> rates = jp.equilibria.eigenvalues(graph, jp.solve(graph, energies, perturb=0))
+    >>> print(rates.shape, f"{rates[0].real:.4f}")
+    (36,) 0.3864
     """
     return np.sort_complex(_all(_Sweeps(graph, solution, flux)))[::-1]
 
@@ -96,6 +106,11 @@ def determinant(
     r"""$\prod (-\lambda)$ over the `eigenvalues`, which is 0 exactly at a singular point.
 
     With the default flux it is 1 at infinite temperature, and on a tree.
+
+    >>> scopes, states, energies = jp.ising(jp.lattice((3, 3), periodic=True), 0.5)
+    >>> graph = jp.RegionGraph(scopes, states)
+    >>> jp.equilibria.determinant(graph, jp.solve(graph, energies, perturb=0)) < 0  # A saddle.
+    True
     """
     return float(np.prod(-eigenvalues(graph, solution, flux)).real)
 

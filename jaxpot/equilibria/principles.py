@@ -69,6 +69,11 @@ def solve_free_energy(
     The arguments and derivatives are those of `solve`. Any tables on the regions with $c_b = 0$
     can be added to a solution; this one is consistent, so `retract` leaves it as it is. Its
     constants give each term of $\mu V$ the same mean as that of $h$. Forbidden entries are `inf`.
+
+    >>> scopes, states, energies = jp.ising(jp.lattice((3, 3)), 0.4, 0.1)
+    >>> eq, graph = jp.equilibria, jp.RegionGraph(scopes, states)
+    >>> print(f"{eq.free_energy(graph, eq.solve_free_energy(graph, energies)):.3f}")
+    -7.349
     """
     energies, beta, _ = checked_inputs(graph.structure, energies, beta, None)
     beta = raise_if(beta, beta == 0, ValueError("Problem 3 needs a beta other than 0"))
@@ -77,7 +82,12 @@ def solve_free_energy(
 
 
 class EntropySolution(NamedTuple):
-    """A solution of Problem 2: the multiplier β, which is dS/dU, and the beliefs."""
+    r"""A solution of Problem 2, from `solve_entropy`.
+
+    Attributes:
+        beta: the multiplier of the constraint on the energy, $\beta = dS/dU$.
+        beliefs: the consistent beliefs $p$, of degree 0.
+    """
 
     beta: Float[Array, ""]
     beliefs: Field

@@ -18,11 +18,26 @@ class Factors(NamedTuple):
     """A pairwise model, as the arguments of `Model`: the edges first, then every single variable.
 
     `RegionGraph` takes `scopes` and `states`, and `solve` takes `energies`.
+
+    Attributes:
+        scopes: the edges (edges, 2), and the variables (variables, 1).
+        states: the number of states of every variable.
+        energies: their tables, (edges, states, states) and (variables, states).
+
+    >>> jp.ising(jp.lattice((3, 3)), couplings=0.4)
+    Factors(variables=9, edges=12, states=2)
     """
 
     scopes: list[Int[np.ndarray, "factors arity"]]
     states: int
     energies: "list[Float[Array, 'factors *states']]"
+
+    def __repr__(self) -> str:
+        try:
+            edges, variables = map(len, self.scopes)
+        except (TypeError, ValueError):  # JAX rebuilds a pytree around any leaves.
+            return f"Factors{tuple(self)}"
+        return f"Factors(variables={variables}, edges={edges}, states={self.states})"
 
 
 def lattice(

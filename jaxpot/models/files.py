@@ -22,14 +22,14 @@ _MAX_COPIES = 100
 def read_model(
     path: FilePath, evidence: FilePath | Mapping[int, int] | ArrayLike | None = None
 ) -> Model:
-    """Read a libDAI factor graph if the name ends in `.fg`, and otherwise a UAI model.
+    r"""Read a libDAI factor graph if the name ends in `.fg`, and otherwise a UAI model.
 
-    `evidence` is the name of a UAI evidence file, or what `Model` takes. Energies are minus the
-    logarithms of the weights as written. A malformed file raises a `ValueError` of one line.
+    `evidence` is the name of a UAI evidence file, or what `Model` takes. A weight $w$ becomes the
+    energy $-\ln w$, and is never normalised. A malformed file raises a `ValueError` of one line.
 
-    >>> path = getfixture("tmp_path") / "pair.uai"
-    >>> _ = path.write_text("MARKOV  2  2 3  2  1 0  2 0 1  2 1 2  6 1 2 3 4 5 6")
-    >>> jp.read_model(path, evidence={1: 2})
+    >>> from pathlib import Path
+    >>> _ = Path("pair.uai").write_text("MARKOV  2  2 3  2  1 0  2 0 1  2 1 2  6 1 2 3 4 5 6")
+    >>> jp.read_model("pair.uai", evidence={1: 2})
     Model(variables=2, factors=2, entries=8, observed=1)
     """
     model = read_fg(path) if Path(path).suffix.lower() == ".fg" else read_uai(path)
@@ -47,9 +47,8 @@ def write_model(path: FilePath, model: Model, evidence: FilePath | None = None) 
     of zeros and ones. A factor whose weights are beyond float64 is written as a product of up to
     100 equal factors; past that it is refused. No file is ever left half written.
 
-    >>> path = getfixture("tmp_path") / "chain.fg"
-    >>> jp.write_model(path, jp.Model(*jp.ising(jp.lattice(4), couplings=0.5)))
-    >>> jp.read_model(path)
+    >>> jp.write_model("chain.fg", jp.Model(*jp.ising(jp.lattice(4), couplings=0.5)))
+    >>> jp.read_model("chain.fg")
     Model(variables=4, factors=7, entries=20, observed=0)
     """
     check_model(model)

@@ -12,13 +12,18 @@ from numpy.typing import ArrayLike
 
 @dataclass(frozen=True, init=False, eq=False, repr=False)
 class Model:
-    """A factor graph with its numbers and its evidence, in NumPy float64.
+    r"""A factor graph with its numbers and its evidence, in NumPy float64.
 
-    The weight of a joint state is exp(-sum of energies), and an energy of +inf forbids an entry.
-    Factors come in groups of one table shape: `scopes[g]` has the shape (factors, arity) and
-    `energies[g]` the shape (factors, *states). `states` is an int, or one per variable.
-    `evidence` maps variables to states, or is an int array with -1 for unobserved; it is kept as
-    that array. `labels` are the names that the variables had in a `.fg` file.
+    A joint state has the weight $e^{-\sum_a h_a(x_a)}$, with a table $h_a$ for each factor. Factors
+    come in groups of one table shape. Each argument becomes an attribute.
+
+    Args:
+        scopes: for each group, the variables of its factors, (factors, arity).
+        states: the number of states of every variable, or of each. It is kept as (variables,).
+        energies: for each group, the tables (factors, *states). `inf` forbids an entry.
+        evidence: a mapping from variable to state, or an int array (variables,) with -1 for
+            unobserved. It is kept as that array.
+        labels: the names that the variables had in a `.fg` file.
 
     >>> jp.Model([[[0, 1], [1, 2]]], 2, [np.zeros((2, 2, 2))], evidence={0: 1})
     Model(variables=3, factors=2, entries=8, observed=1)
@@ -62,7 +67,11 @@ class Model:
         )
 
     def energy(self, state: ArrayLike) -> float:
-        """The sum of the energies at one joint state."""
+        r"""$\sum_a h_a(x_a)$ at one joint state (variables,), whatever the evidence.
+
+        >>> jp.Model([[[0, 1]]], 2, [[[[0.0, 1.0], [2.0, 3.0]]]]).energy([1, 0])
+        2.0
+        """
         state = _integers(state, "state")
         if state.shape != self.states.shape or ((state < 0) | (state >= self.states)).any():
             raise ValueError(f"expected one of its states for each of {len(self.states)} variables")

@@ -12,22 +12,31 @@ from jaxpot.models.text import FilePath, Tokens, first, spaced, write_atomically
 
 
 class Result(NamedTuple):
-    """The answer to a task.
+    r"""The answer to a task, from `read_result`.
 
-    For "PR" the value is the natural ln Z, though the file holds log10 Z. For "MAR" it is a list
-    with the probabilities of each variable, and for "MAP" or "MPE" an int array of states.
+    Attributes:
+        task: `"PR"`, `"MAR"`, `"MAP"` or `"MPE"`.
+        value: for `"PR"` it is $\ln Z$, though the file holds $\log_{10} Z$. For `"MAR"` it is a
+            list with an array (states,) for each variable. Otherwise it is the states (variables,).
+
+    >>> jp.Result("MAR", [np.array([0.25, 0.75])] * 100)
+    Result(task='MAR', value=<100 variables>)
     """
 
     task: str
     value: Any
 
+    def __repr__(self) -> str:
+        value = f"<{len(self.value)} variables>" if self.task == "MAR" else repr(self.value)
+        return f"Result(task={self.task!r}, value={value})"
+
 
 def read_result(path: FilePath) -> Result:
     """Read the last solution of a result file, with or without a count of samples.
 
-    >>> path = getfixture("tmp_path") / "pair.PR"
-    >>> _ = path.write_text("PR 1.556303")
-    >>> round(jp.read_result(path).value, 5)
+    >>> from pathlib import Path
+    >>> _ = Path("pair.PR").write_text("PR 1.556303")
+    >>> round(jp.read_result("pair.PR").value, 5)
     3.58352
     """
     task, tokens = Tokens.after_header(path, *_READERS)
@@ -53,9 +62,9 @@ def write_result(path: FilePath, task: str, value: Any, states: ArrayLike | None
 
     The `marginals` of a solution are padded with zeros; give the model's `states` to drop those.
 
-    >>> path = getfixture("tmp_path") / "pair.MAR"
-    >>> jp.write_result(path, "MAR", [[0.25, 0.75], [1.0, 0.0]], states=[2, 1])
-    >>> print(path.read_text())
+    >>> from pathlib import Path
+    >>> jp.write_result("pair.MAR", "MAR", [[0.25, 0.75], [1.0, 0.0]], states=[2, 1])
+    >>> print(Path("pair.MAR").read_text())
     MAR
     2 2 0.25 0.75 1 1.0
     """

@@ -42,10 +42,13 @@ class CRF(eqx.Module):
     graph: RegionGraph
     method: Callable[..., Solution] = eqx.field(static=True, default=solve)
 
+    def __repr__(self) -> str:
+        return f"CRF({eqx.tree_pformat(self.network)}, {self.graph!r})"
+
     def __call__(
         self, inputs: Any, evidence: Evidence = None, *, where: Mask = None, **options: Any
     ) -> Solution:
-        """The marginals of the labels, given the input."""
+        """The `Solution` for one input, whose `marginals` (variables, states) are of the labels."""
         energies = self.network(inputs)
         if where is not None:
             energies, evidence = without_padding(self.graph, energies, where, evidence)
@@ -60,7 +63,13 @@ class CRF(eqx.Module):
         hidden: bool | None = None,
         **options: Any,
     ) -> Float[Array, ""]:
-        r"""$-\ln P(x \mid u)$. Labels of -1 are summed out; `hidden=False` says there are none."""
+        r"""$-\ln P(x \mid u)$. Labels of -1 are summed out; `hidden=False` says there are none.
+
+        >>> graph = jp.RegionGraph([[[0, 1]]], 2)
+        >>> crf = jp.nn.CRF(lambda u: [u * jnp.eye(2)[None]], graph, jp.exact)
+        >>> print(f"{crf.loss(0.0, np.array([0, 1])):.4f} {np.log(4):.4f}")
+        1.3863 1.3863
+        """
         energies, padding = self.network(inputs), 0.0
         if where is not None:
             energies, _ = without_padding(self.graph, energies, where)
@@ -82,7 +91,13 @@ class CRF(eqx.Module):
         where: Mask = None,
         **options: Any,
     ) -> Float[Array, ""]:
-        r"""$-\sum_i \ln P(x_i \mid u)$, over the labels that are not -1."""
+        r"""$-\sum_i \ln P(x_i \mid u)$, over the labels that are not -1.
+
+        >>> graph = jp.RegionGraph([[[0, 1]]], 2)
+        >>> crf = jp.nn.CRF(lambda u: [u * jnp.eye(2)[None]], graph, jp.exact)
+        >>> print(f"{crf.marginal_loss(0.0, np.array([0, -1])):.4f} {np.log(2):.4f}")
+        0.6931 0.6931
+        """
         labels, states = jnp.asarray(labels), self.graph.structure.states
         if labels.shape != states.shape or labels.dtype.kind not in "iu":
             raise ValueError(
