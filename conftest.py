@@ -14,9 +14,17 @@ import pytest
 import jaxpot as jp
 
 
+def pytest_collection_modifyitems(items):
+    # The site runs the notebooks, for minutes. The other workers share the rest meanwhile.
+    items.sort(key=lambda item: item.name != "test_site")
+
+
 @pytest.fixture(autouse=True)
-def _example_names(doctest_namespace):
-    doctest_namespace.update(jax=jax, jnp=jnp, np=np, jp=jp)
+def _examples(request, doctest_namespace):
+    """An example runs in an empty folder, and has the usual imports."""
+    if isinstance(request.node, pytest.DoctestItem):
+        request.getfixturevalue("monkeypatch").chdir(request.getfixturevalue("tmp_path"))
+        doctest_namespace.update(jax=jax, jnp=jnp, np=np, jp=jp)
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -1,30 +1,20 @@
-"""The notebooks, which assert their own results, run as a user runs them."""
+"""Programs that run as a user runs them, in a folder of their own."""
 
 import os
 import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
 ROOT = Path(__file__).parent.parent
+ENVIRONMENT = os.environ | {"PYTHONPATH": str(ROOT)}
 
 
 def run(*arguments, folder):
-    environment = os.environ | {"MPLBACKEND": "agg", "PYTHONPATH": str(ROOT)}
     done = subprocess.run(
-        [sys.executable, *arguments], cwd=folder, env=environment, capture_output=True, text=True
+        [sys.executable, *arguments], cwd=folder, env=ENVIRONMENT, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
     return done.stdout
-
-
-@pytest.mark.parametrize(
-    "notebook", sorted((ROOT / "notebooks").glob("*.py")), ids=lambda path: path.stem
-)
-def test_notebook(notebook, tmp_path):
-    run(notebook, folder=tmp_path)
-    assert list(tmp_path.glob("figures/*.png"))
 
 
 def test_importing_is_quiet(tmp_path):
