@@ -8,7 +8,7 @@ from pathlib import Path
 
 HERE = Path(__file__).parent
 ROOT = HERE.parent.parent
-PARTS = ("potentials", "bandits", "models", "regions", "inference", "equilibria", "nn")
+PARTS = ("potentials", "bandits", "models", "regions", "inference", "equilibria", "nn", "plot")
 sys.path.insert(0, str(HERE))
 
 project = "jaxpot"
