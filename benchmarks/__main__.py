@@ -1,58 +1,104 @@
-"""Run the benchmarks, print their tables, and on request write them into the docs.
+"""Run the benchmarks, print their rows, and on request write them into the docs.
 
 A suite is a module of `benchmarks.suites` with a function `cases(quick)`, which yields pairs of a
-name and a function that builds the case. A case has a method `run` that returns the rest of its
-row. Most are a `Race`; a suite with other columns defines its own `HEADER`.
+name and a function that builds the case. A case has a method `run` that returns the figures of its
+row; most are a `harness.Race`.
 """
 
 import argparse
 import importlib
+import os
 import pkgutil
 import re
-from pathlib import Path
+import sys
+import time
+import traceback
 
-import jax
-
-from benchmarks import harness, suites
-
-PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
+from benchmarks import meters, page, results, suites, tables
 
 
-def run_suite(name, quick, match):
-    suite = importlib.import_module(f"benchmarks.suites.{name}")
-    rows = [getattr(suite, "HEADER", harness.HEADER)]
-    print(f"\n{name}, jax {jax.__version__} on {jax.default_backend()}\n{rows[0]}")
-    for work, build in suite.cases(quick):
-        if re.search(match, work):
-            rows.append(f"| {work} | {build().run()} |")
-            print(rows[-1], flush=True)
-    return "\n".join(rows)
+def run_case(work, build):
+    try:
+        row = build().run()
+        row = results.plain({"work": work, **({"answer": row} if isinstance(row, str) else row)})
+    except Exception as error:
+        traceback.print_exc()
+        row = {"work": work, "error": type(error).__name__}
+    print(tables.line(row), flush=True)
+    return row
 
 
-def write_table(name, table):
-    start, end = f"<!-- {name} -->", f"<!-- /{name} -->"
-    before, _, rest = PAGE.read_text(encoding="utf-8").partition(start)
-    _, after = rest.split(end)
-    PAGE.write_text(f"{before}{start}\n{table}\n{end}{after}", encoding="utf-8")
+def run_suite(name, setup, options):
+    """Run the cases that match, and return the names of those that failed."""
+    print(f"\n{name}, jax {setup['jax']} on {setup['device']}", flush=True)
+    pairs = list(importlib.import_module(f"benchmarks.suites.{name}").cases(options.quick))
+    rows, failed, start = {work: {"work": work} for work, _ in pairs}, [], time.perf_counter()
+    if len(rows) < len(pairs):
+        raise ValueError(f"Two cases of {name} have the same name.")
+    if options.write and options.match and (path := results.path_of(name, setup)).exists():
+        saved = results.read(path)
+        if saved["setup"] != setup:
+            raise ValueError(
+                f"{path} is from other hardware or versions, so its rows cannot stand beside new"
+                " ones. Run the whole suite, or delete that file."
+            )
+        rows |= {row["work"]: row for row in saved["rows"] if row["work"] in rows}
+    for work, build in pairs:
+        if re.search(options.match, work):
+            rows[work] = run_case(work, build)
+            failed += [f"{name}: {work}"] if "error" in rows[work] else []
+            if options.write:
+                results.save(name, setup, rows.values())
+    for row in results.aggregates(name, rows.values()):
+        if results.verdict(row) != "unmeasured":
+            print(tables.line(row))
+    print(f"{name} took {time.perf_counter() - start:.0f} s")
+    return failed
 
 
-def main():
+def parse(arguments):
     names = [module.name for module in pkgutil.iter_modules(suites.__path__)]
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
-    parser.add_argument("suites", nargs="*", help=f"any of {', '.join(names)}; all by default")
-    scope = parser.add_mutually_exclusive_group()
-    scope.add_argument(
-        "--quick", action="store_true", help="a few tiny cases, to check that it runs"
-    )
-    scope.add_argument("--match", default="", help="only the work whose name matches this regex")
-    scope.add_argument("--write", action="store_true", help=f"update the tables in {PAGE.name}")
-    arguments = parser.parse_args()
-    if unknown := set(arguments.suites) - set(names):
+    add = parser.add_argument
+    add("suites", nargs="*", help=f"any of {', '.join(names)}; all by default")
+    add("--match", default="", help="only the work whose name matches this regex")
+    mode = parser.add_mutually_exclusive_group().add_argument
+    mode("--quick", action="store_true", help="a few tiny cases, to check that it runs")
+    mode("--write", action="store_true", help=f"save the rows, and update {page.PAGE.name}")
+    mode("--redraw", action="store_true", help="only update that page, from the saved rows")
+    options = parser.parse_args(arguments)
+    if unknown := set(options.suites) - set(names):
         parser.error(f"no suite named {', '.join(sorted(unknown))}")
-    for name in arguments.suites or names:
-        table = run_suite(name, arguments.quick, arguments.match)
-        if arguments.write:
-            write_table(name, table)
+    try:
+        re.compile(options.match)
+    except re.error as error:
+        parser.error(f"--match is no regular expression: {error}")
+    if (options.write or options.redraw) and not meters.installed("matplotlib"):
+        parser.error("the plots need matplotlib")
+    options.suites = options.suites or names
+    return options
 
 
-main()
+def main(arguments=None):
+    """Run the command, and return what failed. A missed target is a result, and no failure."""
+    options, failed = parse(arguments), []
+    # JAX would take most of a GPU's memory at once, and leave too little to PyTorch.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    if not options.redraw:
+        setup = results.setup()
+        if not meters.installed("memray"):
+            print("memray missing: peak memory is not measured")
+        for name in options.suites:
+            try:
+                failed += run_suite(name, setup, options)
+            except Exception:
+                traceback.print_exc()
+                failed.append(name)
+    if options.write or options.redraw:
+        page.write()
+    return failed
+
+
+if __name__ == "__main__":
+    if failed := main():
+        sys.exit("\n  ".join(["Failed:", *failed]))

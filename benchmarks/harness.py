@@ -1,64 +1,131 @@
-"""Time jaxpot and its peers side by side, after checking that their answers agree."""
+"""Time jaxpot and its peers side by side, after checking that their answers agree.
 
+A case's `run` returns a row: a dict of the raw figures that `tables.COLUMNS` names. Its targets are
+`at_least` and `at_most`, which map figures to bounds, and `right`, a verdict on its answer.
+"""
+
+import gc
 import statistics
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import jax
 import numpy as np
 
-HEADER = (
-    "| work | jaxpot | first call | fastest peer | its time | speed-up (range) | target |\n"
-    "|---|---|---|---|---|---|---|"
-)
+from benchmarks import meters
+
+HEADER = ""
+# Once two rounds have taken this many seconds, more would hardly move the ratio.
+PATIENCE = 3
 
 
 @dataclass
 class Race:
     """One job, as calls without arguments that each do all of it and return the answer.
 
-    `target` is the least speed-up wanted over the fastest peer; "at most 3x its time" is 1/3.
-    `agree(ours, theirs)` raises if the answers differ. A peer that is not installed is `None`.
+    Attributes:
+        peers: by name. One that is not installed is `None`.
+        agree: `agree(ours, theirs)` raises if the answers differ. It is given NumPy arrays.
+        target: the least speed-up wanted over the fastest peer; "at most 3x its time" is 1/3.
+        memory_target: likewise, the least ratio of that peer's peak memory to ours.
+        repeats: the most rounds, in each of which every call is timed in turn.
+        cold: whether every call starts from nothing, so that its time includes compiling.
+        forget: empties a peer's own caches between cold calls.
+        reuses_code: whether an earlier row has compiled this job, and reported how long that took.
     """
 
     ours: Callable[[], Any]
     peers: Mapping[str, Callable[[], Any] | None]
     agree: Callable[[Any, Any], None]
     target: float | None = None
-    repeats: int = field(default=7, kw_only=True)
+    _: KW_ONLY
+    memory_target: float | None = None
+    repeats: int = 7
+    cold: bool = False
+    forget: Callable[[], Any] = lambda: None
+    reuses_code: bool = False
 
-    def run(self) -> str:
-        """The cells of this race's row in the table, after the name of the work."""
-        first_call, answer = _timed(self.ours)
-        once = {}
-        for name, peer in self.peers.items():
-            if peer is not None:
-                self.agree(answer, _timed(peer)[1])
-                once[name] = _timed(peer)[0]
-        # Repeating a peer that is far behind the others would only lengthen the run.
-        close = {name: self.peers[name] for name in once if once[name] < 2 * min(once.values())}
-        calls = {"jaxpot": self.ours, **close}
-        times = {name: [] for name in calls}
-        for _ in range(self.repeats):
-            for name, call in calls.items():
-                times[name].append(_steady(call))
-        ours = times.pop("jaxpot")
-        cells = f"{_duration(statistics.median(ours))} | {_duration(first_call)}"
-        missing = "".join(f" ({name} missing)" for name in self.peers if name not in once)
-        if not times:
-            return f"{cells} | {missing.strip()} | | |"
-        fastest = min(times, key=lambda name: statistics.median(times[name]))
-        ratios = np.divide(times[fastest], ours)
-        ratio = np.median(ratios)
-        target = (
-            f"{self.target:.3g}x{'' if ratio >= self.target else ', missed'}" if self.target else ""
-        )
-        return (
-            f"{cells} | {fastest}{missing} | {_duration(statistics.median(times[fastest]))} | "
-            f"{ratio:.3g}x ({ratios.min():.3g}-{ratios.max():.3g}) | {target}"
-        )
+    def run(self) -> dict:
+        peers = {name: peer for name, peer in self.peers.items() if peer is not None}
+        compiling, memory = [], {}
+
+        def warm_up(name, call):
+            if self.cold:
+                jax.clear_caches()
+                memory[name], answer = meters.peak_memory(call)
+                self._forget()
+            elif name is None and not self.reuses_code:
+                _, seconds, answer = meters.from_scratch(call)
+                compiling.append(seconds)
+            else:
+                answer = meters.timed(call)[1]
+            return jax.tree.map(_on_host, answer)
+
+        def clock(name, call):
+            if not self.cold:
+                return meters.steady(call)
+            seconds, compiled, _ = meters.from_scratch(call)
+            compiling.extend([compiled] if name is None else [])
+            self._forget()
+            return seconds
+
+        answer = warm_up(None, self.ours)
+        for name, peer in peers.items():
+            self.agree(answer, warm_up(name, peer))
+        ours, times = self._rounds(peers, clock)
+
+        def peak(name, call):
+            return memory[name] if self.cold else meters.peak_memory(call)[0]
+
+        row = {
+            "seconds": statistics.median(ours),
+            "compile_seconds": statistics.median(compiling) if compiling else None,
+            "bytes": peak(None, self.ours),
+            "missing": [name for name in self.peers if name not in peers],
+            "at_least": {"ratio": self.target, "memory_ratio": self.memory_target},
+        }
+        if peers:
+            name = min(times, key=lambda name: statistics.median(times[name]))
+            ratios = np.divide(times[name], ours)
+            row |= {
+                "peer": name,
+                "peer_seconds": statistics.median(times[name]),
+                "peer_bytes": peak(name, peers[name]),
+                "ratio": np.median(ratios),
+                "spread": [ratios.min(), ratios.max()],
+            }
+            if row["bytes"] and self.memory_target:
+                row["memory_ratio"] = row["peer_bytes"] / row["bytes"]
+        return row
+
+    def _rounds(self, peers, clock):
+        ours, times, start = [], {name: [] for name in peers}, time.perf_counter()
+        while len(ours) < self.repeats:
+            ours.append(clock(None, self.ours))
+            for name in times:
+                times[name].append(clock(name, peers[name]))
+            # Repeating a peer that is far behind the others would only lengthen the run.
+            best = min(map(min, times.values()), default=0)
+            times = {name: taken for name, taken in times.items() if min(taken) <= 2 * best}
+            if len(ours) >= 2 and time.perf_counter() - start > PATIENCE:
+                break
+        return ours, times
+
+    def _forget(self):
+        self.forget()
+        gc.collect()
+
+
+@dataclass
+class Missing:
+    """Stands for the cases that need something which is not here."""
+
+    what: str
+
+    def run(self) -> dict:
+        return {"missing": [self.what]}
 
 
 def close_to(tolerance: float) -> Callable[[Any, Any], None]:
@@ -66,24 +133,18 @@ def close_to(tolerance: float) -> Callable[[Any, Any], None]:
 
     def agree(ours, theirs):
         for mine, other in zip(jax.tree.leaves(ours), jax.tree.leaves(theirs), strict=True):
-            np.testing.assert_allclose(mine, other, atol=tolerance, rtol=tolerance)
+            np.testing.assert_allclose(mine, other, tolerance, tolerance, equal_nan=False)
 
     return agree
 
 
-def _timed(call):
-    start = time.perf_counter()
-    answer = jax.block_until_ready(call())
-    return time.perf_counter() - start, answer
+def to_torch(array, requires_grad=False):
+    """A tensor on the kind of device that JAX uses. A peer returns its tensors as they are."""
+    import torch
+
+    device = "cuda" if jax.default_backend() == "gpu" else "cpu"
+    return torch.tensor(np.asarray(array), device=device, requires_grad=requires_grad)
 
 
-def _steady(call, at_least=0.05):
-    """The median of enough calls to outlast the spinning threads of the previous library."""
-    times = []
-    while sum(times) < at_least:
-        times.append(_timed(call)[0])
-    return statistics.median(times)
-
-
-def _duration(seconds):
-    return f"{seconds:.3g} s" if seconds >= 0.9995 else f"{seconds * 1e3:.3g} ms"
+def _on_host(leaf):
+    return leaf.detach().cpu().numpy() if hasattr(leaf, "detach") else jax.device_get(leaf)

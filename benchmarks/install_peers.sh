@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
-# Installs the libraries that the benchmarks compare with, into the active environment.
+# Installs the libraries that the benchmarks compare with, and those that measure and draw,
+# into the active environment.
 set -euo pipefail
 
-python -m pip install torch entmax qjax numba pyagrum
+python -m pip install torch entmax qjax numba pyagrum quimb matplotlib memray
 # PGMax pins versions of JAX that are long gone, and runs well on the current one.
 python -m pip install --no-deps pgmax

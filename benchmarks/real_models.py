@@ -8,8 +8,10 @@ from pathlib import Path
 import numpy as np
 
 import jaxpot as jp
+from benchmarks.harness import Missing
 
 FOLDER = Path(__file__).parent.parent.parent / "shared" / "models"
+MISSING = "real models", functools.partial(Missing, "../shared/models")
 
 
 @functools.cache

@@ -1,5 +1,6 @@
 """PGMax's sum-product belief propagation, on a field and one group of factors."""
 
+import gc
 import itertools
 
 import jax
@@ -13,26 +14,46 @@ import numpy as np  # noqa: E402
 from pgmax import fgraph, fgroup, infer, vgroup  # noqa: E402
 
 
+def build(scopes, variables, states):
+    """The variables, the inferer and the first messages. PGMax takes scopes only as tuples."""
+    # The collector would walk those millions of tuples again and again, for nothing.
+    gc.disable()
+    try:
+        group = vgroup.NDVarArray(num_states=states, shape=(variables,))
+        graph = fgraph.FactorGraph(variable_groups=group)
+        # Python's ints hash faster than the NumPy ones of `group[:]`.
+        names = list(zip(group.variable_hashes.tolist(), itertools.repeat(states)))
+        members = list(zip(*(map(names.__getitem__, x) for x in scopes.T.tolist()), strict=True))
+        if scopes.shape[1] == 2:
+            factors = fgroup.PairwiseFactorGroup(members, np.zeros((states, states)))
+        else:
+            configurations = itertools.product(range(states), repeat=scopes.shape[1])
+            factors = fgroup.EnumFactorGroup(members, np.array(list(configurations)))
+        graph.add_factors(factors)
+        propagation = infer.build_inferer(graph.bp_state, backend="bp")
+        return group, propagation, jnp.asarray(graph.bp_state.ftov_msgs.value)
+    finally:
+        gc.enable()
+
+
+def run(group, propagation, start, energies, sweeps, damping=0.5):
+    fields, tables = energies
+    arrays = infer.BPArrays(-tables.ravel(), start, -fields.ravel())
+    arrays = propagation.run(arrays, num_iters=sweeps, damping=damping, temperature=1.0)
+    return infer.get_marginals(propagation.get_beliefs(arrays))[group]
+
+
 def marginals_function(scopes, variables, states, sweeps):
     """A jitted map from the energies [fields, tables] to the marginals after `sweeps`."""
-    group = vgroup.NDVarArray(num_states=states, shape=(variables,))
-    graph = fgraph.FactorGraph(variable_groups=group)
-    names = group[:]
-    members = [[names[variable] for variable in scope] for scope in scopes.tolist()]
-    if scopes.shape[1] == 2:
-        factors = fgroup.PairwiseFactorGroup(members, np.zeros((len(scopes), states, states)))
-    else:
-        configurations = np.array(list(itertools.product(range(states), repeat=scopes.shape[1])))
-        factors = fgroup.EnumFactorGroup(members, configurations)
-    graph.add_factors(factors)
-    propagation = infer.build_inferer(graph.bp_state, backend="bp")
-    start = propagation.init()
+    built = build(scopes, variables, states)
+    forget()
+    return jax.jit(lambda energies: run(*built, energies, sweeps))
 
-    @jax.jit
-    def marginals(energies):
-        fields, tables = energies
-        arrays = infer.BPArrays(-tables.ravel(), jnp.asarray(start.ftov_msgs), -fields.ravel())
-        arrays = propagation.run(arrays, num_iters=sweeps, damping=0.5, temperature=1.0)
-        return infer.get_marginals(propagation.get_beliefs(arrays))[group]
 
-    return marginals
+def forget():
+    """Empty the caches in which PGMax keeps every graph that it has built."""
+    fgraph.FactorGraph.compute_offsets.cache_clear()
+    for kind in fgraph.FactorGraph, fgroup.FactorGroup, vgroup.VarGroup, vgroup.NDVarArray:
+        for attribute in vars(kind).values():
+            if hasattr(getter := getattr(attribute, "fget", None), "cache_clear"):
+                getter.cache_clear()

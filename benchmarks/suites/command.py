@@ -3,25 +3,13 @@
 import functools
 import json
 import math
-import subprocess
-import sys
 import tempfile
-import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks import real_models
+from benchmarks import meters, real_models
 
-HEADER = (
-    "| model | answer | largest error of a marginal | error of ln Z | time | memory | target |\n"
-    "|---|---|---|---|---|---|---|"
-)
 MAY_BE_APPROXIMATE = ("2bitcomp_5.cnf.uai", "Grids_15.uai", "ObjectDetection_53.uai")
-# Linux starts a child's peak memory at its parent's, so the command runs under a small parent.
-MEASURED = (
-    "import resource, subprocess, sys; status = subprocess.call(sys.argv[1:]);"
-    "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss, file=sys.stderr); exit(status)"
-)
 
 
 @dataclass
@@ -32,32 +20,30 @@ class Command:
     keep_alive: object = None
 
     def run(self):
-        command = [sys.executable, "-m", "jaxpot", "infer", self.file, "--json"]
-        command += ["--evidence", self.evidence] if self.evidence else []
-        start = time.perf_counter()
-        done = subprocess.run([sys.executable, "-c", MEASURED, *command], capture_output=True)
-        seconds = time.perf_counter() - start
-        gigabytes = int(done.stderr.split()[-1]) / (1e9 if sys.platform == "darwin" else 1e9 / 1024)
-        cells, is_right = self.judge(done)
-        limit = 3 if self.file.stat().st_size < 2000 else 30
-        missed = "" if is_right and seconds <= limit and gigabytes <= 4 else ", missed"
-        return f"{cells} | {seconds:.1f} s | {gigabytes:.2f} GB | {limit} s, 4 GB{missed}"
+        arguments = ["-m", "jaxpot", "infer", self.file, "--json"]
+        arguments += ["--evidence", self.evidence] if self.evidence else []
+        figures, done = meters.program(arguments)
+        limits = {"seconds": 3 if self.file.stat().st_size < 2000 else 30, "resident_bytes": 4e9}
+        return self.judge(done) | figures | {"at_most": limits}
 
     def judge(self, done):
         if done.returncode:
-            is_zero = b"no state has positive weight" in done.stderr
-            answer = "refused: Z = 0" if is_zero else f"exit status {done.returncode}"
-            return f"{answer} | |", is_zero and self.reference["log_partition"] is None
+            is_zero = "no state has positive weight" in done.stderr
+            return {
+                "answer": "refused: Z = 0" if is_zero else f"exit status {done.returncode}",
+                "right": is_zero and self.reference["log_partition"] is None,
+            }
         found = json.loads(done.stdout)
         marginal = real_models.marginal_errors(
             found["marginals"], self.reference["marginals"]
         ).max()
         log_partition = abs(found["log_partition"] - self.reference["log_partition"])
-        errors = f"{marginal:.0e} | {log_partition:.0e}"
+        row = {"largest_error": marginal, "log_partition_error": log_partition}
         if not found["exact"]:
-            return f"{found['steps']} sweeps | {errors}", self.file.name in MAY_BE_APPROXIMATE
+            is_right = self.file.name in MAY_BE_APPROXIMATE
+            return row | {"answer": "converged", "sweeps": found["steps"], "right": is_right}
         precision = 2e-4 if self.reference["source"] == "published" else 1e-6
-        return f"exact | {errors}", marginal <= 1e-6 and log_partition <= precision
+        return row | {"answer": "exact", "right": marginal <= 1e-6 and log_partition <= precision}
 
 
 def toy():
@@ -71,5 +57,7 @@ def toy():
 
 def cases(quick):
     yield "two variables", toy
+    if not real_models.references():
+        yield real_models.MISSING
     for name, reference in () if quick else real_models.references().items():
         yield name, functools.partial(Command, *real_models.paths(name), reference)

@@ -1,7 +1,6 @@
 """Derivatives of `solve`, against the solve alone and against backpropagation through PGMax."""
 
 import functools
-from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
@@ -74,22 +73,12 @@ def against_backpropagation(side):
     return Race(ours, peers, close_to(1e-3), target=5)
 
 
-@dataclass
-class Memory:
-    """XLA's own count of the working memory that each compiled gradient takes."""
-
-    side: int
-
-    def run(self):
-        problem = Problem(self.side)
-        ours = jax.jit(jax.grad(problem.loss)).lower(problem.energies, problem.graph)
-        ours = ours.compile().memory_analysis().temp_size_in_bytes / 1e6
-        if (peer := problem.through_pgmax(200)) is None:
-            return f"{ours:.3g} MB | | (PGMax missing) | | |"
-        theirs = peer.lower(problem.energies).compile().memory_analysis().temp_size_in_bytes / 1e6
-        verdict = "" if theirs >= 10 * ours else ", missed"
-        cells = f"{ours:.3g} MB | | PGMax, 200 sweeps | {theirs:.3g} MB"
-        return f"{cells} | {theirs / ours:.3g}x | 10x{verdict}"
+def memory_race(side):
+    problem = Problem(side)
+    peer = problem.through_pgmax(200)
+    peers = {"PGMax, 200 sweeps": peer and functools.partial(peer, problem.energies)}
+    ours = problem.call(jax.grad(problem.loss))
+    return Race(ours, peers, close_to(1e-3), memory_target=10, repeats=3)
 
 
 def cases(quick):
@@ -98,11 +87,9 @@ def cases(quick):
     yield f"free energy and its gradient, {side}×{side}", case(against_the_solve, side, False)
     if quick:
         return
-    yield "the same on plaquettes", case(against_the_solve, side, False, plaquettes=True)
-    yield "a loss on the marginals and its gradient, 64×64", case(against_the_solve, side, True)
-    yield "the same on plaquettes", case(against_the_solve, side, True, plaquettes=True)
-    yield (
-        "that gradient on Bethe regions, against backpropagation",
-        case(against_backpropagation, side),
-    )
-    yield "its working memory", case(Memory, side)
+    yield "free energy and its gradient, plaquettes", case(against_the_solve, side, False, True)
+    loss = "a loss on the marginals and its gradient"
+    yield f"{loss}, 64×64", case(against_the_solve, side, True)
+    yield f"{loss}, plaquettes", case(against_the_solve, side, True, True)
+    yield "that gradient on Bethe regions, at equal accuracy", case(against_backpropagation, side)
+    yield "that gradient's memory", case(memory_race, side)

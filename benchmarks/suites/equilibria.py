@@ -1,22 +1,13 @@
 """Stability against the cost of a solve, and continuation against the clock."""
 
 import functools
-import statistics
-import time
 from dataclasses import dataclass
 
-import jax
 import numpy as np
 
 import jaxpot as jp
-
-HEADER = "| work | time | first call | result | target |\n|---|---|---|---|---|"
-
-
-def seconds(call):
-    start = time.perf_counter()
-    answer = jax.block_until_ready(call())
-    return time.perf_counter() - start, answer
+from benchmarks import meters
+from benchmarks.harness import Race
 
 
 @dataclass
@@ -45,21 +36,15 @@ class Grid:
         )
 
 
-@dataclass
-class Stability:
-    grid: Grid
+def stability_race(grid, reuses_code):
+    graph, energies = grid.model()
+    solve = functools.partial(jp.solve, graph, energies)
+    stability = functools.partial(jp.equilibria.stability, graph, solve())
 
-    def run(self):
-        graph, energies = self.grid.model()
-        solve = functools.partial(jp.solve, graph, energies)
-        stability = functools.partial(jp.equilibria.stability, graph, solve())
-        first, answer = seconds(stability)
-        assert answer.stable
-        times = [(seconds(stability)[0], seconds(solve)[0]) for _ in range(5)]
-        ours = statistics.median(pair[0] for pair in times)
-        ratio = statistics.median(ours / theirs for ours, theirs in times)
-        target = f"10 solves{'' if ratio <= 10 else ', missed'}"
-        return f"{ours * 1e3:.3g} ms | {first:.3g} s | {ratio:.1f} solves | {target}"
+    def is_stable(found, _):
+        assert found.stable
+
+    return Race(stability, {"a solve": solve}, is_stable, 0.1, repeats=3, reuses_code=reuses_code)
 
 
 @dataclass
@@ -74,9 +59,13 @@ class Continuation:
             branch = jp.equilibria.continuation(graph, energies, 0.0, self.stop)
             return len(branch.stable), len(branch.singular_points)
 
-        first, (points, singular) = seconds(follow)
-        target = f"60 s{'' if first <= 60 else ', missed'}"
-        return f" | {first:.3g} s | {points} points, {singular} singular | {target}"
+        seconds, compiling, (points, singular) = meters.from_scratch(follow)
+        return {
+            "answer": f"{points} points, {singular} singular",
+            "seconds": seconds,
+            "compile_seconds": compiling,
+            "at_most": {"seconds": 60},
+        }
 
 
 def cases(quick):
@@ -90,8 +79,9 @@ def cases(quick):
             (Grid(16, 1, 0.1, glass=True), 1.0),
             (Grid(16, 1, 0, plaquettes=True), 0.5),
         ]
-    for grid in stabilities:
-        yield f"stability, {grid}", functools.partial(Stability, grid)
+    for number, grid in enumerate(stabilities):
+        reuses_code = any(other.plaquettes == grid.plaquettes for other in stabilities[:number])
+        yield f"stability, {grid}", functools.partial(stability_race, grid, reuses_code)
     for grid, stop in branches:
         name = f"continuation to β = {stop} with stabilities, {grid}"
         yield name, functools.partial(Continuation, grid, stop)

@@ -1,10 +1,9 @@
 """Exact marginals against pyAgrum, with the search for a junction tree included on both sides."""
 
 import functools
-import importlib.util
 
 import jaxpot as jp
-from benchmarks import real_models
+from benchmarks import meters, real_models
 from benchmarks.harness import Race, close_to
 from jaxpot.inference.junction.plan import plan_for
 
@@ -18,7 +17,7 @@ def race(model, target=None):
         return jp.infer(model).marginals
 
     peer = None
-    if importlib.util.find_spec("pyagrum"):
+    if meters.installed("pyagrum"):
         from benchmarks.peers.pyagrum_exact import marginals_function
 
         peer = marginals_function(model)
@@ -32,6 +31,8 @@ def real_race(name):
 def cases(quick):
     side = 4 if quick else 12
     yield f"{side}×{side} spin glass", lambda: race(real_models.spin_glass(side))
-    if not quick and real_models.references():
+    if not real_models.references():
+        yield real_models.MISSING
+    elif not quick:
         for name in MODELS:
             yield name, functools.partial(real_race, name)

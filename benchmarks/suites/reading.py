@@ -31,7 +31,8 @@ def race(megabytes, states, digits):
         parsed = numbers[-factors * (1 + states**2) :].reshape(factors, -1)[:, 1:]
         np.testing.assert_allclose(model.energies[0].reshape(factors, -1), -np.log(parsed))
 
-    return Race(lambda: jp.read_model(path), {"np.fromstring": parse}, agree, 1 / 3, repeats=3)
+    peers = {"np.fromstring": parse}
+    return Race(lambda: jp.read_model(path), peers, agree, 1 / 3, repeats=3, cold=True)
 
 
 def cases(quick):
