@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
+from jax.sharding import PartitionSpec as P
 from jaxtyping import ArrayLike, Bool
 
 T = TypeVar("T")
@@ -28,7 +29,10 @@ def raise_if(value: T, failed: Bool[ArrayLike, "..."], error: Exception) -> T:
 
 def behind(check: Callable[[Any], Any], value: T) -> T:
     """`check(value)`, for a check by Equinox that returns its argument or raises."""
-    if not jax.sharding.get_abstract_mesh().manual_axes:
+    if jax.sharding.get_abstract_mesh().are_all_axes_auto:
+        # Each device checks. Otherwise one process would raise, and the others wait for it.
+        check = jax.shard_map(check, in_specs=P(), out_specs=P(), check_vma=False)
+    elif not jax.sharding.get_abstract_mesh().manual_axes:
         return check(value)
     # Under `shard_map`, such a check cannot pass on a value that differs between devices.
     passed = check(jnp.array(True))

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -22,9 +23,16 @@ SMALL = 2**12
 
 
 def checked_inputs(
-    structure: Structure, energies: Sequence[ArrayLike], beta: ArrayLike, evidence: Evidence
+    structure: Structure,
+    energies: Sequence[ArrayLike],
+    beta: ArrayLike,
+    evidence: Evidence,
+    on_host: bool = False,
 ) -> tuple[Energies, Float[Array, ""], Int[Array, " variable"] | None]:
-    """The inputs as arrays of one float type, at least float32, after a check of their shapes."""
+    """The inputs as arrays of one float type, at least float32, after a check of their shapes.
+
+    With `on_host`, NumPy's arrays stay off the devices.
+    """
     groups = len(structure.scopes)
     if not isinstance(energies, Sequence) or len(energies) != groups:
         found = len(energies) if isinstance(energies, Sequence) else f"a {type(energies).__name__}"
@@ -32,10 +40,8 @@ def checked_inputs(
             f"energies must be a list of {groups} arrays, one per group of scopes, not {found}"
         )
     # `jnp.asarray` would compile a copy for each shape.
-    tables = [
-        jax.device_put(table) if type(table) is np.ndarray else jnp.asarray(table)
-        for table in energies
-    ]
+    put: Any = np.asarray if on_host else jax.device_put
+    tables = [put(table) if type(table) is np.ndarray else jnp.asarray(table) for table in energies]
     for number, (table, shape) in enumerate(zip(tables, structure.table_shapes, strict=True)):
         both_empty = shape[0] == 0 and table.shape[:1] == (0,)
         if table.shape != shape and not both_empty:
@@ -49,7 +55,9 @@ def checked_inputs(
     if not jnp.issubdtype(dtype, jnp.floating):
         raise ValueError(f"energies must be real, not {dtype}")
     tables = [table.astype(dtype) for table in tables]
-    return tables, jnp.asarray(beta, dtype), _observed_states(structure, evidence)
+    observed = _observed_states(structure, evidence)
+    observed = put(observed) if isinstance(observed, np.ndarray) else observed
+    return tables, jnp.asarray(beta, dtype), observed
 
 
 def check_setting(name: str, value: ArrayLike, whole: bool = False, positive: bool = False) -> None:
@@ -82,10 +90,11 @@ def invalid(
     return ~fine
 
 
-def _observed_states(structure: Structure, evidence: Evidence) -> Int[Array, " variable"] | None:
+def _observed_states(structure: Structure, evidence: Evidence) -> Any:
     if evidence is None:
         return None
-    traced = is_traced(evidence)
+    # What is spread over several processes cannot be read here either.
+    traced = is_traced(evidence) or not getattr(evidence, "is_fully_addressable", True)
     xp = jnp if traced else np
     if isinstance(evidence, Mapping):
         if not evidence:
@@ -111,4 +120,4 @@ def _observed_states(structure: Structure, evidence: Evidence) -> Int[Array, " v
             f"variable {bad[0]} has {structure.states[bad[0]]} states,"
             f" but is observed in state {observed[bad[0]]}"
         )
-    return jnp.asarray(observed, jnp.int32)
+    return observed.astype(np.int32)

@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from jaxpot.inference import sweep
@@ -56,7 +57,8 @@ def first_flux(
         perturb = jnp.where(stale, perturb, jnp.minimum(perturb, change / 10))
 
     def perturbed(block: Block, part: Array) -> Array:
-        return part + perturb * block.pad(_noise(part) - _lean(block, scaled.uniform_energies) / 2)
+        noise = _noise(block.slot_places(), part.dtype)
+        return part + perturb * block.pad(noise - _lean(block, scaled.uniform_energies) / 2)
 
     return operators.each_outer(perturbed, flux)
 
@@ -74,10 +76,10 @@ def _lean(block: Block, uniform_energies: Float[Array, " state"]) -> Array:
     return marked.astype(uniform_energies.dtype)
 
 
-def _noise(like: Array) -> Array:
+def _noise(places: Array, dtype: DTypeLike) -> Array:
     """Uniform on (-1/2, 1/2), from a hash of the position that costs far less than a sweep."""
-    mixed = lax.iota(jnp.uint32, like.size).reshape(like.shape) + 1
+    mixed = places.astype(jnp.uint32) + 1
     for factor in (0x9E3779B1, 0x85EBCA6B):
         mixed *= jnp.uint32(factor)
         mixed ^= mixed >> 15
-    return (mixed >> 8).astype(jnp.int32).astype(like.dtype) * 2.0**-24 - 0.5
+    return (mixed >> 8).astype(jnp.int32).astype(dtype) * 2.0**-24 - 0.5

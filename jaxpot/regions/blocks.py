@@ -86,6 +86,10 @@ class Block(eqx.Module):
     def variations(self, log_first: Array, log_second: Array) -> Array:
         """Total variations between two laws on each slot, or the largest of them by region."""
 
+    def slot_places(self) -> Int[Array, "*slots"]:
+        """A number for each slot entry, the same on any number of devices."""
+        return jnp.arange(self.source.size, dtype=jnp.int32).reshape(self.source.shape)
+
     def slot_mobius(self, dtype: DTypeLike) -> Array:
         r"""$\mu(a, e) = -\sum_{e \subseteq b \subset a} \mu(b, e)$, on every entry of each slot."""
         first = self.pad((self.entry_numbers() == 0).astype(dtype))

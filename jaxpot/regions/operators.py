@@ -1,7 +1,6 @@
 """The operators δ, d and ζ, which move tables between regions."""
 
 from collections.abc import Callable, Sequence
-from typing import final
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -16,7 +15,6 @@ Tables = tuple[Array, ...]
 Slots = tuple[Array, ...]
 
 
-@final
 class Operators(eqx.Module):
     """A region graph as blocks, and the maps between them.
 

@@ -74,7 +74,6 @@ class Pack(eqx.Module):
             self.diagonal = indices(sets.offsets(lengths) + np.arange(states)[:, None] * strides)
 
 
-@final
 class Terms(eqx.Module):
     """The linear map that stores each factor in the smallest region that holds it.
 
@@ -91,14 +90,14 @@ class Terms(eqx.Module):
     loose_tables: tuple[int, ...] = eqx.field(static=True)
     shapes: tuple[tuple[int, ...], ...] = eqx.field(static=True)
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: Layout, packs: bool = True) -> None:
         structure = layout.poset.structure
         most, last = int(structure.states.max(initial=1)), len(structure.scopes)
         check_links(structure.variables * most)
         given = (*structure.table_shapes, (structure.variables, most))
         bulk, rest = _moves(layout)
         packed = sorted(set(rest) - {move.group for move in bulk} - {last})
-        packed = packed if len(packed) > UNPACKED_GROUPS else []
+        packed = packed if packs and len(packed) > UNPACKED_GROUPS else []
         self.apart = tuple(sorted(set(range(last)) - set(packed)))
         self.pack = Pack(structure, packed) if packed else None
         shapes = [(*given[group][1:], given[group][0]) for group in (*self.apart, last)]
