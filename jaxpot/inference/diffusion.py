@@ -13,9 +13,10 @@ from jaxtyping import Array, ArrayLike
 
 from jaxpot.checks import is_traced
 from jaxpot.inference import fluxes, iteration, sweep
+from jaxpot.inference.across_devices import across_devices, graph_inputs
 from jaxpot.inference.faults import Fault, input_fault, raise_fault
 from jaxpot.inference.homology import connecting_flux, potential
-from jaxpot.inference.inputs import Energies, Evidence, check_setting, checked_inputs, invalid
+from jaxpot.inference.inputs import Energies, Evidence, check_setting, invalid
 from jaxpot.inference.readout import thermodynamics
 from jaxpot.inference.scaling import scale
 from jaxpot.inference.solution import Solution
@@ -57,7 +58,7 @@ def diffuse(
     >>> print(f"{run.log_partition:.4f}", run.history.shape)
     7.3488 (100,)
     """
-    energies, beta, evidence = checked_inputs(graph.structure, energies, beta, evidence)
+    states, energies, beta, evidence = graph_inputs(graph, energies, beta, evidence)
     check_setting("steps", steps, whole=True)
     check_setting("step_size", step_size, positive=True)
     fluxes.check_choice(flux)
@@ -71,7 +72,6 @@ def diffuse(
     own, rule = (
         (None, flux) if isinstance(flux, str) else eqx.partition((graph, flux), eqx.is_array)
     )
-    states = None if evidence is None else graph.structure.states
     settings = warm, shift, own, step_size
     numbers = graph.operators, graph.terms, states, energies, beta, evidence, *settings
     traced = is_traced(numbers)
@@ -80,6 +80,7 @@ def diffuse(
 
 
 @functools.partial(jax.jit, static_argnames=("rule", "steps", "throw"))
+@across_devices
 def _diffuse(
     operators: Operators,
     terms: Terms,

@@ -11,8 +11,9 @@ from jaxtyping import Array, ArrayLike
 from jaxpot import progress
 from jaxpot.checks import is_traced
 from jaxpot.inference import iteration, response, strategy
+from jaxpot.inference.across_devices import across_devices, graph_inputs
 from jaxpot.inference.faults import Fault, input_fault, raise_fault
-from jaxpot.inference.inputs import Energies, Evidence, check_setting, checked_inputs, invalid
+from jaxpot.inference.inputs import Energies, Evidence, check_setting, invalid
 from jaxpot.inference.readout import thermodynamics
 from jaxpot.inference.scaling import scale
 from jaxpot.inference.solution import Solution
@@ -67,7 +68,7 @@ def solve(
     >>> print(f"{jp.solve(graph, energies).log_partition:.4f}")
     7.4193
     """
-    energies, beta, evidence = checked_inputs(graph.structure, energies, beta, evidence)
+    states, energies, beta, evidence = graph_inputs(graph, energies, beta, evidence)
     check_setting("max_steps", max_steps, whole=True)
     check_setting("step_size", step_size, positive=True)
     check_setting("perturb", perturb)
@@ -78,12 +79,11 @@ def solve(
         check_setting("tol", tol)
         tolerances = tol, tol
     warm = warm_start(graph.operators, init)
-    states = None if evidence is None else graph.structure.states
     # A tree has no saddle, and a perturbation would take long to leave a stiff one.
     settings = tolerances, max_steps, step_size, 0.0 if graph.poset.is_forest else perturb
     numbers = graph.operators, graph.terms, states, energies, beta, evidence, warm, settings
     is_long = progress.on_terminal() and sum(map(jnp.size, jax.tree.leaves(graph.operators))) > LONG
-    run = functools.partial(_solve, *numbers, shows_progress=is_long)
+    run = functools.partial(_solve, *numbers, shows_progress=is_long and graph.mesh is None)
     if is_traced(numbers):
         return run(recovers=True, throw=throw)[0]
     # Outside `jit`, the recovery is compiled only once it turns out to be needed.
@@ -96,6 +96,7 @@ def solve(
 
 
 @functools.partial(jax.jit, static_argnames=("shows_progress", "recovers", "throw"))
+@across_devices
 def _solve(
     operators: Operators,
     terms: Terms,

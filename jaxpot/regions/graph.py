@@ -6,12 +6,14 @@ from typing import Literal, final
 import equinox as eqx
 import jax
 import numpy as np
+from jax.sharding import Mesh
 from jaxtyping import ArrayLike, Int
 
 from jaxpot.regions.clusters import ClusterRule, Clusters
 from jaxpot.regions.layout import Layout
 from jaxpot.regions.operators import Operators
 from jaxpot.regions.poset import Poset
+from jaxpot.regions.sharded.build import shard
 from jaxpot.regions.structure import Structure
 from jaxpot.regions.terms import Terms
 
@@ -28,6 +30,8 @@ class RegionGraph(eqx.Module):
         clusters: `"bethe"` for the factor graph, which gives belief propagation. Otherwise lists
             of variables, `jp.plaquettes(...)`, `jp.loops(k)` or `jp.budget(entries)`: the regions
             are those, the factors that are inside nothing larger, and all their intersections.
+        mesh: devices to spread the regions over, for `jp.solve` and `jp.diffuse`. Pass such a
+            graph to a jitted function as an argument, since a constant is copied to every device.
 
     >>> graph = jp.RegionGraph([jp.lattice((2, 3))], 2, clusters=jp.plaquettes((2, 3)))
     >>> dict(zip(graph.regions, graph.counting_numbers.tolist()))
@@ -36,22 +40,40 @@ class RegionGraph(eqx.Module):
 
     operators: Operators
     terms: Terms
-    layout: Layout = eqx.field(static=True)
+    mesh: Mesh | None = eqx.field(static=True)
+    _layout: Layout = eqx.field(static=True)
 
     def __init__(
         self,
         scopes: Sequence[ArrayLike | Sequence[Sequence[int]]],
         states: ArrayLike | Sequence[int],
         clusters: Literal["bethe"] | Clusters | ClusterRule = "bethe",
+        *,
+        mesh: Mesh | None = None,
     ) -> None:
-        self.layout = Layout(Poset(Structure(scopes, states), clusters))
+        if not isinstance(mesh, Mesh | None):
+            raise ValueError(f"mesh must be a jax.sharding.Mesh, from jax.make_mesh, not {mesh!r}")
+        self.mesh, self._layout = mesh, Layout(Poset(Structure(scopes, states), clusters))
         with jax.ensure_compile_time_eval():
-            self.terms, self.operators = Terms(self.layout), self.layout.operators()
+            if mesh is None:
+                self.terms, self.operators = Terms(self._layout), self._layout.operators()
+            else:
+                self.terms, self.operators = shard(self._layout, mesh)
+
+    @property
+    def layout(self) -> Layout:
+        """Where each region's table is, on one device."""
+        if self.mesh is not None:
+            raise ValueError(
+                "this needs the whole region graph on one device: build it without mesh=."
+                " jp.solve, jp.diffuse and what is built on them take a sharded graph"
+            )
+        return self._layout
 
     @property
     def poset(self) -> Poset:
         """The regions and their order."""
-        return self.layout.poset
+        return self._layout.poset
 
     @property
     def structure(self) -> Structure:

@@ -1,0 +1,29 @@
+"""From a layout on the host to each device's share of its index tables."""
+
+import functools
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from jaxpot.regions.layout import Layout
+from jaxpot.regions.sharded.blocks import BlockShares
+from jaxpot.regions.sharded.operators import ShardedOperators, shard_operators
+from jaxpot.regions.sharded.partition import owners
+from jaxpot.regions.sharded.shares import distribute
+from jaxpot.regions.sharded.terms import ShardedTerms
+from jaxpot.regions.terms import Terms
+
+
+def shard(layout: Layout, mesh: Mesh) -> tuple[ShardedTerms, ShardedOperators]:
+    """The whole tables are built in the host's memory, and only shares reach the devices."""
+    with jax.set_mesh(None), jax.default_device(jax.local_devices(backend="cpu")[0]):
+        whole = Terms(layout, packs=False), layout.operators()
+        terms, operators = jax.tree.map(np.asarray, whole)
+        owner = owners(layout, mesh.size)
+        shares = [
+            BlockShares.deal(block, owner[group.regions], mesh.size)
+            for block, group in zip(operators.blocks, layout.groups, strict=True)
+        ]
+        parts = ShardedTerms(terms, shares, mesh), shard_operators(operators, shares, mesh)
+    return jax.tree.map(functools.partial(distribute, mesh), parts)

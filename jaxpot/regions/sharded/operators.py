@@ -1,0 +1,90 @@
+"""δ, d and ζ across devices: only the tables on the boundary of a share are exchanged."""
+
+from collections.abc import Sequence
+from typing import final
+
+import equinox as eqx
+import numpy as np
+from jax.sharding import Mesh
+from jaxtyping import Array
+
+from jaxpot.regions import sets
+from jaxpot.regions.operators import Operators, Slots, Tables, join
+from jaxpot.regions.reductions import PaddedSum, ScatteredSum, keep, take
+from jaxpot.regions.sharded.blocks import BlockShares, shard_block
+from jaxpot.regions.sharded.routes import Route, plan_route
+from jaxpot.regions.sharded.shares import Shares, local_sums, per_device
+
+
+@final
+class ShardedOperators(Operators):
+    """A pair a ⊃ b lives with a. If b is elsewhere, its table is in the halo of a's device.
+
+    Attributes:
+        outflow: the sums of a device's slots over its halo, which go back along `route`.
+    """
+
+    route: Route
+    outflow: PaddedSum | ScatteredSum
+    mesh: Mesh = eqx.field(static=True)
+
+    def below(self, tables: Sequence[Array]) -> Slots:
+        def read(route: Route, sources: list[Array], inner: Sequence[Array]) -> Slots:
+            joined = keep(route.extend(join(inner)))
+            return tuple(keep(take(joined, source)) for source in sources)
+
+        if not self.outer:
+            return ()
+        sources = [block.source for block in self.outer]
+        return per_device(self.mesh, read, self.route, sources, tables[: self.inner_count])
+
+    def add_inflow(self, tables: Tables, slots: Slots) -> Tables:
+        def add(own: ShardedOperators, inner: Tables, slots: Slots) -> Tables:
+            joined, places, sums = keep(join(slots)), own.route.sent, []
+            outflow = own.outflow(joined)[: len(places)]
+            returned = own.route.exchange(outflow, backwards=True) if len(places) else outflow
+            for table, inflow in zip(inner, own.inflows, strict=True):
+                near = table.ravel() + inflow(joined)[: table.size]
+                whole = near.at[places].add(returned, mode="drop", wrap_negative_indices=False)
+                sums.append(keep(whole).reshape(table.shape))
+                places = places - table.size
+            return tuple(sums)
+
+        if not slots:
+            return tables
+        sums = per_device(self.mesh, add, self, tables[: self.inner_count], slots)
+        return (*sums, *tables[self.inner_count :])
+
+
+def shard_operators(
+    operators: Operators, shares: Sequence[BlockShares], mesh: Mesh
+) -> ShardedOperators:
+    inner_tables = [block.tables for block in shares[: operators.inner_count]]
+    inner = Shares.join(inner_tables, mesh.size)
+    slots = Shares.join([block.slots for block in shares], mesh.size)
+    source = np.concatenate(
+        [np.zeros(0, np.int32), *(np.ravel(b.source) for b in operators.blocks)]
+    )
+    present = source < len(inner.owner)
+    route, places, halo = plan_route(inner, source[present], slots.owner[present], mesh.axis_names)
+    zero = inner.size + halo
+    source[present], source[~present] = places, zero
+    source = slots.split(source, zero)
+    parts = np.split(source, np.cumsum([block.slots.size for block in shares], dtype=int), axis=1)
+    blocks = (
+        shard_block(*items, zero, mesh)
+        for items in zip(operators.blocks, shares, parts[:-1], strict=True)
+    )
+    sizes = np.array([*(tables.size for tables in inner_tables), halo])
+    *inflows, outflow = (
+        local_sums(source - start, size)
+        for start, size in zip(sets.offsets(sizes).tolist(), sizes.tolist(), strict=True)
+    )
+    return ShardedOperators(
+        blocks=tuple(blocks),
+        inflows=tuple(inflows),
+        first_outer=operators.first_outer,
+        route=route,
+        outflow=outflow,
+        mesh=mesh,
+    )

@@ -1,0 +1,85 @@
+"""The exchange that brings each device the few entries that it reads from others."""
+
+from typing import final
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Int
+from scipy.optimize import linear_sum_assignment
+
+from jaxpot.regions import sets
+from jaxpot.regions.reductions import indices
+from jaxpot.regions.sharded.shares import Shares
+
+# How many entries move, and from which device to which.
+Round = tuple[int, tuple[tuple[int, int], ...]]
+
+
+@final
+class Route(eqx.Module):
+    """An exchange along the last axis of an array. Its methods run inside `per_device`.
+
+    Attributes:
+        sent: the places that a device sends, padded.
+        rounds: in each, a device sends to at most one other. `None` stands for one all-to-all.
+    """
+
+    sent: Int[Array, " halo"]
+    rounds: tuple[Round, ...] | None = eqx.field(static=True)
+    axes: tuple[str, ...] = eqx.field(static=True)
+
+    def extend(self, own: Array) -> Array:
+        """The device's own entries, then the halo that it receives, then a zero."""
+        parts = [own, jnp.zeros((*own.shape[:-1], 1), own.dtype)]
+        if len(self.sent):
+            sent = own.at[..., self.sent].get(mode="promise_in_bounds", wrap_negative_indices=False)
+            parts.insert(1, self.exchange(sent))
+        return jnp.concatenate(parts, axis=-1)
+
+    def exchange(self, halo: Array, backwards: bool = False) -> Array:
+        last = halo.ndim - 1
+        if self.rounds is None:
+            return lax.all_to_all(halo, self.axes, last, last, tiled=True)
+        parts = lax.split(halo, [size for size, _ in self.rounds], last)
+        moved = [
+            lax.ppermute(part, self.axes, [pair[::-1] if backwards else pair for pair in pairs])
+            for part, (_, pairs) in zip(parts, self.rounds, strict=True)
+        ]
+        return jnp.concatenate(moved, axis=last)
+
+
+def plan_route(
+    source: Shares, items: np.ndarray, readers: np.ndarray, axes: tuple[str, ...]
+) -> tuple[Route, Int[np.ndarray, " item"], int]:
+    """A route for these reads, the place of each in `Route.extend`, and the size of the halo."""
+    devices, places = source.devices, source.local[items]
+    remote = np.flatnonzero(source.owner[items] != readers)
+    pair = source.owner[items[remote]].astype(np.int64) * devices + readers[remote]
+    moves, move_of_read = np.unique(pair * source.size + places[remote], return_inverse=True)
+    pair, place = np.divmod(moves, source.size)
+    counts = np.bincount(pair, minlength=devices**2)
+    (sender, receiver), rank = np.divmod(pair, devices), sets.ragged(counts)[1]
+    rounds, starts = _rounds(counts.reshape(devices, devices))
+    halo, most = sum(size for size, _ in rounds), int(counts.max())
+    sent_at = received_at = starts[sender, receiver] + rank
+    # An all-to-all pads every pair to the largest, so it suits only traffic that is spread evenly.
+    if len(rounds) > 2 and devices * most <= 1.5 * halo:
+        rounds, halo = None, devices * most
+        sent_at, received_at = receiver * most + rank, sender * most + rank
+    sent = Shares(sender, sent_at, devices, halo).split(place, 0)
+    places[remote] = source.size + received_at[move_of_read]
+    return Route(indices(sent.ravel()), rounds, axes), places, halo
+
+
+def _rounds(counts: Int[np.ndarray, "sender receiver"]) -> tuple[tuple[Round, ...], np.ndarray]:
+    """Heaviest matchings first, so that a round's messages are alike; and where each starts."""
+    left, starts, rounds = counts.copy(), np.zeros_like(counts), []
+    while left.any():
+        pairs = np.array(linear_sum_assignment(left, maximize=True))
+        senders, receivers = pairs = pairs[:, left[*pairs] > 0]
+        starts[senders, receivers] = sum(size for size, _ in rounds)
+        rounds.append((int(left[senders, receivers].max()), tuple(map(tuple, pairs.T.tolist()))))
+        left[senders, receivers] = 0
+    return tuple(rounds), starts

@@ -1,0 +1,99 @@
+"""Energies, split evenly by factor, go to the devices that hold their regions."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any, final
+
+import equinox as eqx
+import numpy as np
+from jax.sharding import Mesh
+from jaxtyping import Array
+
+from jaxpot.regions import sets
+from jaxpot.regions.operators import Tables
+from jaxpot.regions.reductions import indices
+from jaxpot.regions.sharded.blocks import BlockShares
+from jaxpot.regions.sharded.routes import Route, plan_route
+from jaxpot.regions.sharded.shares import Shares, by_device, per_device
+from jaxpot.regions.terms import Bulk, Terms
+
+
+@final
+class ShardedTerms(Terms):
+    """Each device has ordinary terms, which read its own factors and those that it receives.
+
+    Attributes:
+        routes: one for each table of `shapes` that is in some region.
+        counts: the factors of each table. `shapes` has them padded, so that they split evenly.
+    """
+
+    routes: dict[int, Route]
+    counts: tuple[int, ...] = eqx.field(static=True)
+    mesh: Mesh = eqx.field(static=True)
+
+    def __init__(self, terms: Terms, shares: Sequence[BlockShares], mesh: Mesh) -> None:
+        self.pack, self.apart, self.loose_tables = None, terms.apart, terms.loose_tables
+        self.counts, self.mesh = tuple(shape[-1] for shape in terms.shapes), mesh
+        counts, devices = np.array(self.counts), mesh.size
+        chunks = -(-counts // devices)
+        self.shapes = tuple(
+            (*shape[:-1], devices * chunk)
+            for shape, chunk in zip(terms.shapes, chunks.tolist(), strict=True)
+        )
+        # The factors of all tables, numbered end to end.
+        firsts, readers = sets.offsets(counts), np.zeros(counts.sum(), np.int32)
+        bulk = []
+        for move in terms.bulk:
+            regions = moved = shares[move.block].regions
+            if move.regions is not None:
+                moved = Shares.deal(regions.owner[move.regions], devices)
+            factors = np.arange(counts[move.group]) if move.factors is None else move.factors
+            factors = firsts[move.group] + np.asarray(factors)
+            readers[factors] = moved.owner
+            bulk.append((move, moved, factors))
+        tables = np.array(terms.loose_tables, int)
+        entries = np.array([math.prod(terms.shapes[table][:-1]) for table in tables], int)
+        starts, loose = sets.offsets(entries * counts[tables]), []
+        for block, (read, written) in zip(shares, terms.loose, strict=True):
+            which = np.searchsorted(starts, read, side="right") - 1
+            entry, factor = np.divmod(np.asarray(read) - starts[which], counts[tables[which]])
+            factors = firsts[tables[which]] + factor
+            readers[factors] = block.tables.owner[written]
+            loose.append((which, entry, factors, block.tables.local[written]))
+
+        self.routes, places, lengths = {}, np.zeros_like(readers), np.zeros_like(counts)
+        for table in sorted({*terms.loose_tables, *(move.group for move in terms.bulk)}):
+            each, chunk = np.arange(counts[table]), int(chunks[table])
+            given = Shares(each // chunk, each % chunk, devices, chunk)
+            self.routes[table], places[firsts[table] + each], halo = plan_route(
+                given, each, readers[firsts[table] + each], mesh.axis_names
+            )
+            lengths[table] = chunk + halo + 1
+
+        # Padding reads the zero at the end of an extended table.
+        def local_bulk(move: Bulk, moved: Shares, factors: np.ndarray) -> Bulk:
+            regions = move.regions
+            if regions is not None:
+                regions = indices(moved.split(shares[move.block].regions.local[regions], 0).ravel())
+            read = moved.split(places[factors], lengths[move.group] - 1)
+            return dataclasses.replace(move, factors=indices(read.ravel()), regions=regions)
+
+        def local_loose(moves: tuple[np.ndarray, ...]) -> tuple[Array, Array]:
+            which, entry, factors, written = moves
+            moved, widths = Shares.deal(readers[factors], devices), lengths[tables]
+            read = sets.offsets(entries * widths)[which] + entry * widths[which] + places[factors]
+            read = moved.split(read, entries @ widths - 1)
+            return indices(read.ravel()), indices(moved.split(written, 0).ravel())
+
+        self.bulk = tuple(local_bulk(*move) for move in bulk)
+        self.loose = tuple(map(local_loose, loose))
+
+    def add_to(self, tables: Tables, terms: Sequence[Array]) -> Tables:
+        def add(own: ShardedTerms, tables: Tables, terms: dict[int, Array]) -> Tables:
+            extended: Any = {table: own.routes[table].extend(terms[table]) for table in terms}
+            return Terms.add_to(own, tables, extended)
+
+        used, spec = {table: terms[table] for table in self.routes}, by_device(self.mesh)
+        specs = spec, spec, {table: by_device(self.mesh, used[table].ndim - 1) for table in used}
+        return per_device(self.mesh, add, self, tables, used, specs=specs)
