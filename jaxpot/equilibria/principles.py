@@ -24,6 +24,7 @@ from jaxpot.inference.iteration import default_tolerance
 from jaxpot.inference.scaling import is_forbidden, scale
 from jaxpot.inference.solution import ConvergenceError, Solution
 from jaxpot.inference.solver import solve
+from jaxpot.inference.sweeper import TableSweeper
 from jaxpot.regions.calculus import mu, pairing, table_sums, zeta
 from jaxpot.regions.fields import Field, of_tables
 from jaxpot.regions.graph import RegionGraph
@@ -201,7 +202,13 @@ def _settled(
     flux: Slots = found.flux  # pyright: ignore
     step_size = jnp.asarray(0.25, dtype)
     return linear_diffusion.Equilibrium(
-        graph.operators, flux, found.converged, found.residual, tol, step_size, jnp.int32(max_steps)
+        TableSweeper(graph.operators),
+        flux,
+        found.converged,
+        found.residual,
+        tol,
+        step_size,
+        jnp.int32(max_steps),
     )
 
 

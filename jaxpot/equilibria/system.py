@@ -22,8 +22,8 @@ from jaxpot.equilibria.matrices import (
     state_of,
 )
 from jaxpot.inference import sweep
-from jaxpot.inference.faults import Fault, input_fault, raise_fault
-from jaxpot.inference.inputs import Energies, Evidence, checked_inputs, invalid
+from jaxpot.inference.faults import Fault, raise_fault
+from jaxpot.inference.inputs import Energies, Evidence, checked_inputs
 from jaxpot.inference.readout import thermodynamics
 from jaxpot.inference.scaling import Scaled, scale
 from jaxpot.inference.solution import Solution
@@ -114,8 +114,8 @@ class System:
 
     def _member(self, parameter: float) -> Member:
         (energies, beta), changes = self._inputs(np.float64(parameter))
-        scaled, drive, fault = _scale(self.graph, (energies, beta), changes, self.evidence)
-        return raise_fault(Member(energies, beta, scaled, np.asarray(drive)), fault)
+        scaled, drive = _scale(self.graph, (energies, beta), changes, self.evidence)
+        return raise_fault(Member(energies, beta, scaled, np.asarray(drive)), scaled.fault)
 
 
 class Linearisation:
@@ -189,13 +189,13 @@ def _varied(family: Callable, beta: Array, parameter: Array) -> tuple:
 @jax.jit
 def _scale(
     graph: RegionGraph, inputs: tuple, changes: tuple, evidence: Array | None
-) -> tuple[Scaled, Array, Array]:
+) -> tuple[Scaled, Array]:
     def potential(energies: Energies, beta: Array) -> tuple[Array, Scaled]:
         scaled = scale(graph.operators, graph.terms, energies, beta, evidence)
         return of_tables(graph, scaled.potential).values, scaled
 
     _, drive, scaled = jax.jvp(potential, inputs, changes, has_aux=True)
-    return scaled, drive, input_fault(invalid(None, inputs[0], inputs[1], None), scaled.impossible)
+    return scaled, drive
 
 
 @jax.jit

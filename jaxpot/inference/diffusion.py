@@ -14,13 +14,15 @@ from jaxtyping import Array, ArrayLike
 from jaxpot.checks import is_traced
 from jaxpot.inference import fluxes, iteration, sweep
 from jaxpot.inference.across_devices import across_devices, graph_inputs
-from jaxpot.inference.faults import Fault, input_fault, raise_fault
+from jaxpot.inference.faults import Fault, raise_fault
 from jaxpot.inference.homology import connecting_flux, potential
-from jaxpot.inference.inputs import Energies, Evidence, check_setting, invalid
+from jaxpot.inference.inputs import Energies, Evidence, check_setting
+from jaxpot.inference.odds import fastest_sweeper
 from jaxpot.inference.readout import thermodynamics
 from jaxpot.inference.scaling import scale
 from jaxpot.inference.solution import Solution
 from jaxpot.inference.start import WarmStart, first_flux, warm_start
+from jaxpot.inference.sweeper import TableSweeper
 from jaxpot.regions.fields import Field, as_slots
 from jaxpot.regions.graph import RegionGraph
 from jaxpot.regions.operators import Operators, Slots
@@ -99,9 +101,9 @@ def _diffuse(
     operators, terms = lax.optimization_barrier((operators, terms))
     dtype = beta.dtype
     step_size = jnp.asarray(step_size, dtype)
-    scaled = scale(operators, terms, energies, beta, evidence)
-    fault = input_fault(invalid(states, energies, beta, evidence), scaled.impossible)
-    fault = raise_fault(fault, fault) if throw else fault
+    scaled = scale(operators, terms, energies, beta, evidence, states)
+    fault = raise_fault(scaled.fault, scaled.fault) if throw else scaled.fault
+    sweeper = fastest_sweeper(operators) if isinstance(rule, str) else TableSweeper(operators)
 
     def advance(flux: Slots, state: sweep.Beliefs) -> Slots:
         def own_rule(*_: object) -> Slots:
@@ -113,23 +115,21 @@ def _diffuse(
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def step(flux: Slots, _: None) -> tuple[Slots, Array]:
-        state = sweep.beliefs(operators, scaled.potential, flux)
-        return advance(flux, state), sweep.residual(operators, lax.stop_gradient(state))
+        state = sweeper.beliefs(scaled.potential, flux)
+        return advance(flux, state), sweeper.residual(lax.stop_gradient(state))
 
-    start = first_flux(operators, scaled, warm, jnp.zeros((), dtype))
-    if shift is not None:
-        start = tuple(part.astype(dtype) for part in shift)
-    flux, history = lax.scan(step, start, length=steps)
-    state = sweep.beliefs(operators, scaled.potential, flux)
+    if warm is not None:
+        start = first_flux(operators, scaled, warm, jnp.zeros((), dtype))
+    else:
+        start = tuple(part.astype(dtype) for part in shift or operators.zero_slots(dtype))
+    flux, history = lax.scan(step, sweeper.pack(start), length=steps)
+    state = sweeper.beliefs(scaled.potential, flux)
     log_partition, beliefs = sweep.readout(state)
-    residual, tol = (
-        sweep.residual(operators, lax.stop_gradient(state)),
-        iteration.default_tolerance(dtype),
-    )
+    residual, tol = sweeper.residual(lax.stop_gradient(state)), iteration.default_tolerance(dtype)
     # Judged by the default flux, since another may stand still where the beliefs should not.
     onward = sweep.advance(operators, flux, state.log_residual, step_size, scaled.largest)
-    ahead = sweep.beliefs(operators, scaled.potential, onward)
-    rising = iteration.still_rising(state.log_marginals, ahead.log_marginals, step_size, tol)
+    ahead = sweeper.beliefs(scaled.potential, onward).log_marginals
+    rising = iteration.still_rising(sweeper, state.log_marginals, ahead, step_size, tol)
     solution = Solution(
         **thermodynamics(
             operators, terms, energies, beta, log_partition - scaled.constant, beliefs, fault
@@ -138,7 +138,7 @@ def _diffuse(
         steps=jnp.int32(steps),
         residual=residual.astype(dtype),
         exact=False,
-        flux=flux,
+        flux=sweeper.unpack(flux, state.log_marginals),
         potential=scaled.potential,
         history=history.astype(dtype),
     )

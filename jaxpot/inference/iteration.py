@@ -11,16 +11,16 @@ from jaxpot import progress
 from jaxpot.inference import sweep
 from jaxpot.inference.scaling import Scaled
 from jaxpot.inference.sweep import Beliefs
-from jaxpot.regions.blocks import Block
-from jaxpot.regions.operators import Operators, Slots
+from jaxpot.inference.sweeper import Sweeper
+from jaxpot.regions.operators import Slots
 from jaxpot.regions.reductions import choose, keep
 
 # A test costs about as much as a sweep, so it is made once in this many, or less often.
-STRIDE = 4
+STRIDE, LONGEST_STRIDE = 4, 24
 
 
 class Problem(NamedTuple):
-    operators: Operators
+    sweeper: Sweeper
     scaled: Scaled
     max_steps: Int[Array, ""]
     # The tolerance may rise from the first to the second, where rounding forbids a smaller one.
@@ -29,7 +29,7 @@ class Problem(NamedTuple):
 
 
 class Run(NamedTuple):
-    """An iteration, with what its last test saw."""
+    """An iteration, with what its last test saw. The slots are packed."""
 
     flux: Slots
     log_marginals: Slots
@@ -62,35 +62,42 @@ def begin(problem: Problem, flux: Slots, step_size: Array, hopeless: Bool[Array,
     )
 
 
-def sweeps_to_go(run: Run) -> Int[Array, ""]:
-    """A stride that is unlikely to overshoot: a sweep seldom more than halves the residual."""
-    halvings = jnp.nan_to_num(jnp.log2(run.residual / run.tol))
-    return jnp.clip(1.5 * halvings, STRIDE, 4 * STRIDE).astype(jnp.int32)
+def sweeps_to_go(earlier_residual: Array, earlier_steps: Array, run: Run) -> Int[Array, ""]:
+    """How many will reach the tolerance, at the rate since an earlier test."""
+    rate = jnp.log(earlier_residual / run.residual) / (run.steps - earlier_steps)
+    wanted = jnp.where((rate > 0) & (rate < jnp.inf), jnp.log(run.residual / run.tol) / rate, 7)
+    sweeps = jnp.clip(wanted + 2, STRIDE, LONGEST_STRIDE).astype(jnp.int32)
+    return jnp.where(run.residual <= run.tol, STRIDE, sweeps)
 
 
 def stride(
     problem: Problem, run: Run, sweeps: Int[Array, ""] | int = STRIDE
 ) -> tuple[Run, Beliefs]:
     """A few sweeps, the last with the test. A converged run keeps the flux that was tested."""
-    operators, potential = problem.operators, problem.scaled.potential
+    sweeper, potential = problem.sweeper, problem.scaled.potential
 
     def advance(flux: Slots, state: Beliefs, step_size: Array) -> Slots:
-        return sweep.advance(operators, flux, state.log_residual, step_size, problem.scaled.largest)
+        largest = problem.scaled.largest
+        return sweep.advance(sweeper.operators, flux, state.log_residual, step_size, largest)
 
     def bare(_: Array, flux: Slots) -> Slots:
-        return advance(flux, sweep.beliefs(operators, potential, flux), run.step_size)
+        return advance(flux, sweeper.beliefs(potential, flux), run.step_size)
 
     # The start itself is tested, since a warm one may need no more.
     untested = jnp.where(run.steps > 0, jnp.minimum(sweeps - 1, problem.max_steps - run.steps), 0)
     calm = run.residual <= run.tol
-    flux = lax.cond(calm, lambda: anchored(operators, run), lambda: run.flux)
+    flux = lax.cond(calm, lambda: anchored(sweeper, run), lambda: run.flux)
     flux = lax.fori_loop(jnp.zeros_like(untested), untested, bare, flux)
-    state = sweep.beliefs(operators, potential, flux)
-    residual = sweep.residual(operators, state).astype(run.residual.dtype)
+    state = sweeper.beliefs(potential, flux)
+    residual = sweeper.residual(state).astype(run.residual.dtype)
     log_marginals = keep(state.log_marginals)
     converged = lax.cond(
         calm & (residual <= run.tol) & (untested == STRIDE - 1),
-        lambda: ~still_rising(run.log_marginals, log_marginals, STRIDE * run.step_size, run.tol),
+        lambda: (
+            ~still_rising(
+                sweeper, run.log_marginals, log_marginals, STRIDE * run.step_size, run.tol
+            )
+        ),
         lambda: jnp.array(False),
     )
     steps = run.steps + untested
@@ -116,34 +123,32 @@ def stride(
 
 
 def still_rising(
-    before: Slots, after: Slots, elapsed: Array, tol: Array | float
+    sweeper: Sweeper, before: Slots, after: Slots, elapsed: Array, tol: Array | float
 ) -> Bool[Array, ""]:
     """Whether a log-belief has grown by more than a small part of its distance from 0.
 
     Probabilities alone can look settled while an improbable state is on its way up.
     """
     allowed = elapsed * jnp.sqrt(tol) / 2
-    excess = (new - old - allowed * (1 - new) for old, new in zip(before, after, strict=True))
+    pairs = zip(*map(sweeper.log_probabilities, (before, after)), strict=True)
+    excess = (new - old - allowed * (1 - new) for old, new in pairs)
     return sweep.largest(excess) > 0
 
 
 def allow_for_rounding(problem: Problem, run: Run, state: Beliefs) -> Run:
     """Anchor the flux, and raise the tolerance to the rounding error that is left."""
-    run = run._replace(flux=anchored(problem.operators, run))
+    run = run._replace(flux=anchored(problem.sweeper, run))
     weighted = (
-        jnp.exp(marginal) * jnp.abs(flux)
-        for marginal, flux in zip(run.log_marginals, run.flux, strict=True)
+        jnp.exp(weight) * jnp.abs(flux)
+        for weight, flux in zip(
+            problem.sweeper.log_weights(run.log_marginals), run.flux, strict=True
+        )
     )
     size = sweep.largest([*weighted, *map(jnp.abs, state.log_partitions)])
     return run._replace(tol=jnp.clip(jnp.finfo(run.tol.dtype).eps * size, *problem.tolerances))
 
 
-def anchored(operators: Operators, run: Run) -> Slots:
+def anchored(sweeper: Sweeper, run: Run) -> Slots:
     """The same flux up to constants, near 0 on the probable states, where digits matter."""
-
-    def anchor(block: Block, part: Array, marginal: Array) -> Array:
-        means = block.slot_sums(jnp.exp(marginal) * part)
-        # Rounded, so that a settled flux is left exactly as it is.
-        return part - block.fill_slots(keep(jnp.round(means * 64) / 64))
-
-    return operators.each_outer(anchor, run.flux, run.log_marginals)
+    weights = tuple(map(jnp.exp, sweeper.log_weights(run.log_marginals)))
+    return sweeper.centred(run.flux, weights, rounded=True)

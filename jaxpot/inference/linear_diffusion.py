@@ -4,7 +4,6 @@ It moves only the flux, so the total energy is conserved. Differentiating the fi
 update in V instead would be wrong: every consistent V is one, whatever the energies.
 """
 
-import functools
 from typing import NamedTuple
 
 import jax
@@ -13,8 +12,9 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxpot.inference import anderson, sweep
-from jaxpot.regions.blocks import Block
-from jaxpot.regions.operators import Operators, Slots, Tables
+from jaxpot.inference.strategy import STEADY_STEP
+from jaxpot.inference.sweeper import Sweeper
+from jaxpot.regions.operators import Slots, Tables
 from jaxpot.regions.reductions import choose
 
 # A linear sweep is cheap beside a step of acceleration, so several go between those.
@@ -26,9 +26,9 @@ LONG_MEMORY, LONG_MEMORY_ENTRIES = 16, 2**14
 
 
 class Equilibrium(NamedTuple):
-    """Where a solve ended, and the settings that its derivatives inherit."""
+    """Where a solve ended, as a packed flux, and the settings that its derivatives inherit."""
 
-    operators: Operators
+    sweeper: Sweeper
     flux: Slots
     converged: Bool[Array, ""]
     residual: Float[Array, ""]
@@ -48,6 +48,7 @@ class Solved(NamedTuple):
 
 class _Iterate(NamedTuple):
     steps: Int[Array, ""]
+    step_size: Float[Array, ""]
     flux: Slots
     history: anderson.History
     error: Float[Array, ""]
@@ -56,17 +57,17 @@ class _Iterate(NamedTuple):
 
 def solve(potential: Tables, at: Equilibrium, change: Tables, newton: Bool[Array, ""]) -> Solved:
     """Cancel the effect of `change` on D, or for `newton` D itself, to first order."""
-    operators, dtype = at.operators, at.tol.dtype
+    sweeper, dtype = at.sweeper, at.tol.dtype
     eps = float(jnp.finfo(dtype).eps)
 
     def observe(potential: Tables, flux: Slots) -> tuple[Slots, sweep.Beliefs]:
-        state = sweep.beliefs(operators, potential, flux)
+        state = sweeper.beliefs(potential, flux)
         return state.log_residual, state
 
     residual, linear, state = jax.linearize(
         lambda flux: observe(potential, flux), at.flux, has_aux=True
     )
-    marginals = tuple(map(jnp.exp, state.log_marginals))
+    marginals = tuple(map(jnp.exp, sweeper.log_weights(state.log_marginals)))
     effect = jax.jvp(lambda potential: observe(potential, at.flux)[0], (potential,), (change,))[1]
     offset = choose(newton, residual, effect)
 
@@ -81,15 +82,16 @@ def solve(potential: Tables, at: Equilibrium, change: Tables, newton: Bool[Array
     share = jnp.where(newton, 1e-3, jnp.maximum(at.tol, 4 * eps))
     noise = 32 * eps + 8 * size(marginals, residual)
 
-    def stride(step_size: Array | float, last: _Iterate) -> _Iterate:
+    def stride(last: _Iterate) -> _Iterate:
         def advance(flux: Slots, left: Slots) -> Slots:
-            return sweep.advance(operators, flux, left, step_size, jnp.inf)
+            return sweep.advance(sweeper.operators, flux, left, last.step_size, jnp.inf)
 
         flux = lax.fori_loop(
             0, STRIDE - 1, lambda _, flux: advance(flux, linear_residual(flux)), last.flux
         )
-        flux = operators.each_outer(_centred, flux, marginals)
-        left = operators.each_outer(_centred, linear_residual(flux), marginals)
+        # A constant moves no belief, and no step could remove it from D.
+        flux = sweeper.centred(flux, marginals)
+        left = sweeper.centred(linear_residual(flux), marginals)
         error = size(marginals, left)
         # The beliefs' own residual, and rounding, put a floor under the error, which grows with
         # the response.
@@ -98,25 +100,26 @@ def solve(potential: Tables, at: Equilibrium, change: Tables, newton: Bool[Array
         weighted = tuple(map(jnp.multiply, map(jnp.sqrt, marginals), left))
         mixed, history = anderson.extrapolate(last.history, advance(flux, left), weighted)
         flux = choose(converged, flux, mixed)
-        return _Iterate(last.steps + STRIDE, flux, history, error, converged)
+        # A solve that had little to do may not have found out that its bold step is unstable.
+        falters = (last.step_size > STEADY_STEP) & (error >= last.error)
+        history = history._replace(stored=jnp.where(falters, 0, history.stored))
+        step_size = jnp.where(falters, STEADY_STEP, last.step_size)
+        return _Iterate(last.steps + STRIDE, step_size, flux, history, error, converged)
 
     def iterate(memory: int, step_size: Array | float, done: Array, flux: Slots) -> _Iterate:
         history = anderson.empty_history(flux, memory)
         return lax.while_loop(
             lambda last: ~last.converged & (last.steps < at.max_steps),
-            functools.partial(stride, step_size),
-            _Iterate(jnp.int32(0), flux, history, first_error, done),
+            stride,
+            _Iterate(jnp.int32(0), jnp.asarray(step_size, dtype), flux, history, first_error, done),
         )
 
-    zeros = operators.zero_slots(dtype)
+    zeros = tuple(map(jnp.zeros_like, at.flux))
     end = iterate(MEMORY, at.step_size, first_error == 0, zeros)
     if sum(map(jnp.size, zeros)) <= LONG_MEMORY_ENTRIES:
-        end = iterate(LONG_MEMORY, 0.5, end.converged, choose(end.converged, end.flux, zeros))
+        end = iterate(
+            LONG_MEMORY, STEADY_STEP, end.converged, choose(end.converged, end.flux, zeros)
+        )
     cause = jnp.maximum(jnp.maximum(first_error, forcing), jnp.finfo(dtype).tiny)
     effect = size(marginals, end.flux)
     return Solved(end.flux, effect, effect / cause, end.converged)
-
-
-def _centred(block: Block, part: Array, marginal: Array) -> Array:
-    """Less each slot's mean. A constant moves no belief, and no step could remove it from D."""
-    return part - block.fill_slots(block.slot_sums(marginal * part))

@@ -9,8 +9,8 @@ from jax import lax
 from jaxtyping import Array, ArrayLike
 
 from jaxpot.inference import sweep
-from jaxpot.inference.faults import input_fault, raise_fault
-from jaxpot.inference.inputs import Energies, Evidence, checked_inputs, invalid
+from jaxpot.inference.faults import raise_fault
+from jaxpot.inference.inputs import Energies, Evidence, checked_inputs
 from jaxpot.inference.iteration import default_tolerance
 from jaxpot.inference.scaling import is_forbidden, scale
 from jaxpot.regions.graph import RegionGraph
@@ -50,7 +50,7 @@ def _max_product(
     beta: Array,
     evidence: Array | None,
 ) -> tuple[Array, Array]:
-    scaled = scale(operators, terms, energies, beta, evidence)
+    scaled = scale(operators, terms, energies, beta, evidence, states)
 
     def step(carry: tuple[Slots, Slots, Array, Array]) -> tuple[Slots, Slots, Array, Array]:
         flux, best, least, steps = carry
@@ -67,5 +67,4 @@ def _max_product(
         (zeros, zeros, jnp.full_like(beta, jnp.inf), jnp.int32(0)),
     )
     joined = join(sweep.beliefs(operators, scaled.potential, flux, "max").log_tables)
-    fault = input_fault(invalid(states, energies, beta, evidence), scaled.impossible)
-    return jnp.where(is_forbidden(-joined), -jnp.inf, joined), fault
+    return jnp.where(is_forbidden(-joined), -jnp.inf, joined), scaled.fault

@@ -27,7 +27,7 @@ NEWTON_STEPS = 3
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
 def implicit(potential: Tables, at: Equilibrium, throw: bool) -> tuple[Float[Array, ""], Tables]:
     """ln Z and the beliefs."""
-    return sweep.readout(sweep.beliefs(at.operators, potential, at.flux))
+    return sweep.readout(at.sweeper.beliefs(potential, at.flux))
 
 
 @implicit.defjvp
@@ -41,7 +41,7 @@ def _implicit_jvp(throw: bool, primals: tuple[Tables, Equilibrium], tangents: tu
         return tuple(
             jnp.where(p > rare, -block.on_tables(block.counting).astype(p.dtype) * moved, 0)
             / jnp.where(p > rare, p, 1)
-            for block, p, moved in zip(at.operators.blocks, beliefs, motion, strict=True)
+            for block, p, moved in zip(at.sweeper.operators.blocks, beliefs, motion, strict=True)
         )
 
     def solve(_: object, change: Tables) -> Tables:
@@ -122,7 +122,7 @@ def _response(
     )
     end = lax.while_loop(lambda last: last.goes_on, refine, start)
     _, motion = jax.jvp(
-        lambda potential, flux: sweep.readout(sweep.beliefs(at.operators, potential, flux))[1],
+        lambda potential, flux: sweep.readout(at.sweeper.beliefs(potential, flux))[1],
         (potential, end.flux),
         (change, end.flux_change),
     )

@@ -6,9 +6,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from jaxpot.inference.inputs import Energies
+from jaxpot.inference.faults import input_fault
+from jaxpot.inference.inputs import Energies, invalid
 from jaxpot.regions.operators import Operators, Tables
 from jaxpot.regions.reductions import Segments, keep, take
 from jaxpot.regions.terms import Terms
@@ -20,7 +21,7 @@ class Scaled(NamedTuple):
     Attributes:
         constant: what was taken out of the total, so that each factor's least energy is 0.
         largest: the largest entry that is not forbidden.
-        impossible: whether the zeros prove that Z = 0.
+        fault: whether the input is invalid, or its zeros prove that Z = 0.
         uniform_energies: βh with all the variables in one state, for each state. It is empty
             unless they all have the same states.
     """
@@ -28,7 +29,7 @@ class Scaled(NamedTuple):
     potential: Tables
     constant: Float[Array, ""]
     largest: Float[Array, ""]
-    impossible: Bool[Array, ""]
+    fault: Int[Array, ""]
     uniform_energies: Float[Array, " state"]
 
 
@@ -47,7 +48,9 @@ def scale(
     energies: Energies,
     beta: Float[Array, ""],
     evidence: Int[Array, " variable"] | None,
+    states: Int[ArrayLike, " variable"] | None = None,
 ) -> Scaled:
+    """`states` is needed only to check evidence that was traced."""
     dtype = beta.dtype
     scaled, constant, impossible = [], jnp.zeros((), dtype), jnp.array(False)
     pack, apart = terms.pack, len(terms.apart)
@@ -73,7 +76,8 @@ def scale(
     if pack is not None:
         whole = [] if pack.diagonal is None else [*whole, take(scaled[-1], pack.diagonal)]
     uniform_energies = _uniform_energies(whole, largest)
-    return Scaled(potential, constant, largest, impossible | emptied, uniform_energies)
+    fault = input_fault(invalid(states, energies, beta, evidence), impossible | emptied)
+    return Scaled(potential, constant, largest, fault, uniform_energies)
 
 
 def _uniform_energies(tables: Energies, largest: Array) -> Float[Array, " state"]:

@@ -12,8 +12,9 @@ from jaxpot import progress
 from jaxpot.checks import is_traced
 from jaxpot.inference import iteration, response, strategy
 from jaxpot.inference.across_devices import across_devices, graph_inputs
-from jaxpot.inference.faults import Fault, input_fault, raise_fault
-from jaxpot.inference.inputs import Energies, Evidence, check_setting, invalid
+from jaxpot.inference.faults import Fault, raise_fault
+from jaxpot.inference.inputs import Energies, Evidence, check_setting
+from jaxpot.inference.odds import fastest_sweeper
 from jaxpot.inference.readout import thermodynamics
 from jaxpot.inference.scaling import scale
 from jaxpot.inference.solution import Solution
@@ -36,7 +37,7 @@ def solve(
     max_steps: ArrayLike = 2000,
     throw: bool = True,
     *,
-    step_size: ArrayLike = 0.5,
+    step_size: ArrayLike | None = None,
     perturb: ArrayLike = 0.03,
 ) -> Solution:
     r"""Find an equilibrium of the Bethe-Kikuchi free energy by generalised belief propagation.
@@ -59,7 +60,8 @@ def solve(
         max_steps: the most sweeps to make, over all the strategies.
         throw: whether a failure raises. Otherwise it gives `converged=False`, and derivatives that
             are NaN unless the result is masked out.
-        step_size: the first step; 0.5 is belief propagation with a damping of one half.
+        step_size: the first step; 0.5 is belief propagation with a damping of one half. By default
+            it is 0.9 for as long as the residual falls and then 0.5, or 1 on a tree.
         perturb: the size of the fixed pseudo-random flux that moves the start off a symmetric
             saddle. 0 turns it off.
 
@@ -70,7 +72,13 @@ def solve(
     """
     states, energies, beta, evidence = graph_inputs(graph, energies, beta, evidence)
     check_setting("max_steps", max_steps, whole=True)
-    check_setting("step_size", step_size, positive=True)
+    if step_size is not None:
+        check_setting("step_size", step_size, positive=True)
+        step_sizes = step_size, step_size
+    elif graph.poset.is_forest and graph.operators.two_level:
+        step_sizes = 1.0, 1.0
+    else:
+        step_sizes = strategy.BOLD_STEP, strategy.STEADY_STEP
     check_setting("perturb", perturb)
     if tol is None:
         least = iteration.default_tolerance(beta.dtype)
@@ -80,7 +88,7 @@ def solve(
         tolerances = tol, tol
     warm = warm_start(graph.operators, init)
     # A tree has no saddle, and a perturbation would take long to leave a stiff one.
-    settings = tolerances, max_steps, step_size, 0.0 if graph.poset.is_forest else perturb
+    settings = tolerances, max_steps, step_sizes, 0.0 if graph.poset.is_forest else perturb
     numbers = graph.operators, graph.terms, states, energies, beta, evidence, warm, settings
     is_long = progress.on_terminal() and sum(map(jnp.size, jax.tree.leaves(graph.operators))) > LONG
     run = functools.partial(_solve, *numbers, shows_progress=is_long and graph.mesh is None)
@@ -112,20 +120,21 @@ def _solve(
 ) -> tuple[Solution, Array]:
     # Keeps XLA from folding the index tables of a graph that the caller's `jit` closed over.
     operators, terms = lax.optimization_barrier((operators, terms))
-    tolerances, max_steps, step_size, perturb = lax.stop_gradient(settings)
-    dtype = beta.dtype
-    scaled = scale(operators, terms, energies, beta, evidence)
-    fault = input_fault(invalid(states, energies, beta, evidence), scaled.impossible)
+    tolerances, max_steps, step_sizes, perturb = lax.stop_gradient(settings)
+    dtype, sweeper = beta.dtype, fastest_sweeper(operators)
+    first_step, steady_step = jnp.array(step_sizes, dtype)
+    scaled = scale(operators, terms, energies, beta, evidence, states)
     problem = iteration.Problem(
-        operators,
+        sweeper,
         lax.stop_gradient(scaled),
         jnp.int32(max_steps),
         jnp.array(tolerances, dtype),
         shows_progress,
     )
     start = first_flux(operators, problem.scaled, warm, jnp.asarray(perturb, dtype))
-    run = iteration.begin(problem, start, jnp.asarray(step_size, dtype), fault != Fault.NONE)
-    run = strategy.diffuse_while_it_helps(problem, run)
+    fault = scaled.fault
+    run = iteration.begin(problem, sweeper.pack(start), first_step, fault != Fault.NONE)
+    run = strategy.diffuse_while_it_helps(problem, run, steady_step)
     if recovers:
         run = strategy.recover(problem, run, start)
     fault = jnp.where((fault == Fault.NONE) & ~run.converged, Fault.UNCONVERGED, fault)
@@ -133,7 +142,7 @@ def _solve(
     fault = raise_fault(fault, fault) if throw else fault
     converged = fault == Fault.NONE
     at = response.Equilibrium(
-        operators, run.flux, converged, run.residual, run.tol, run.step_size, problem.max_steps
+        sweeper, run.flux, converged, run.residual, run.tol, run.step_size, problem.max_steps
     )
     log_partition, beliefs = response.implicit(scaled.potential, at, throw)
     log_partition = response.differentiable_if(log_partition - scaled.constant, converged)
@@ -143,7 +152,7 @@ def _solve(
         steps=run.steps,
         residual=run.residual,
         exact=False,
-        flux=run.flux,
+        flux=sweeper.unpack(run.flux, run.log_marginals),
         potential=problem.scaled.potential,
     )
     return solution, fault

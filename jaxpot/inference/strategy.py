@@ -15,9 +15,14 @@ from jaxpot.inference.iteration import (
     stride,
     sweeps_to_go,
 )
+from jaxpot.inference.sweeper import Sweeper
 from jaxpot.regions.operators import Slots
 from jaxpot.regions.reductions import choose
 
+# Where it is stable, the bold step takes half as many sweeps as the steady one.
+BOLD_STEP, STEADY_STEP = 0.9, 0.5
+# With a residual below this, a step that turned out too large has done no lasting harm.
+NEAR = 1e-2
 # Sweeps between looks at how the plain diffusion is doing.
 ROUND = 64
 # A round only oscillated if the beliefs got less than this share of the way that they travelled.
@@ -29,32 +34,65 @@ MEMORY = 6
 DESCENT_SWEEPS = 300
 
 
-def diffuse_while_it_helps(problem: Problem, run: Run) -> Run:
-    """Rounds of plain sweeps, with the step halved after each round that only oscillates."""
+def diffuse_while_it_helps(problem: Problem, run: Run, steady_step: Float[Array, ""]) -> Run:
+    """Rounds of plain sweeps, with the step halved after each round that only oscillates.
+
+    A first step above `steady_step` is kept only for as long as every test shows a gain.
+    """
+    sweeper, start = problem.sweeper, run.flux
+
+    def one_stride(carry: tuple[Run, Array, Array]) -> tuple[Run, Array, Array]:
+        before, sweeps, _ = carry
+        run = stride(problem, before, sweeps)[0]
+        falters = (run.step_size > steady_step) & ~(
+            run.residual < jnp.maximum(before.residual, run.tol)
+        )
+        return run, sweeps_to_go(before.residual, before.steps, run), falters
 
     def one_round(carry: tuple[Run, Array]) -> tuple[Run, Array]:
         before = carry[0]
-        run = lax.while_loop(
-            lambda run: run.unfinished & (run.steps < before.steps + ROUND),
-            lambda run: stride(problem, run, sweeps_to_go(run))[0],
-            before,
+        run, _, falters = lax.while_loop(
+            lambda now: now[0].unfinished & (now[0].steps < before.steps + ROUND) & ~now[2],
+            one_stride,
+            (before, sweeps_to_go(before.residual, before.steps, before), jnp.array(False)),
         )
-        return lax.cond(run.unfinished, review, lambda _, run: (run, jnp.array(False)), before, run)
+        retreats = falters & (run.steps < problem.max_steps)
+        outcome = jnp.where(retreats, 2, run.unfinished)
+        return lax.switch(
+            outcome, (lambda _, run: (run, jnp.array(False)), review, retreat), before, run
+        )
+
+    def retreat(_: Run, run: Run) -> tuple[Run, Array]:
+        # Far from an equilibrium, the bold step may have thrown the flux anywhere.
+        flux = choose(run.residual < NEAR, run.flux, start)
+        unknown = jnp.full_like(run.residual, jnp.inf)
+        run = run._replace(
+            flux=flux, residual=unknown, step_size=steady_step, spent=jnp.array(False)
+        )
+        return run, jnp.array(True)
 
     def review(before: Run, run: Run) -> tuple[Run, Array]:
-        state = sweep.beliefs(problem.operators, problem.scaled.potential, run.flux)
+        state = sweeper.beliefs(problem.scaled.potential, run.flux)
         # A front that crosses the graph keeps the residual high too, but it gets somewhere.
-        moved = _distance(before.log_marginals, run.log_marginals)
-        travelled = ROUND * run.step_size * _distance(state.log_below, state.log_marginals)
+        moved = _distance(sweeper, before.log_marginals, run.log_marginals)
+        speed = _distance(sweeper, state.log_below, state.log_marginals)
+        travelled, bold = (
+            (run.steps - before.steps) * run.step_size * speed,
+            run.step_size > steady_step,
+        )
         slow = run.residual > jnp.maximum(before.residual / 2, run.tol)
-        stuck = slow & (moved < HEADWAY * travelled)
+        stuck = (slow | bold) & (moved < HEADWAY * travelled)
         halve = stuck & (run.step_size > SMALLEST_PLAIN_STEP)
-        run = run._replace(step_size=jnp.where(halve, run.step_size / 2, run.step_size))
+        smaller = jnp.where(bold, steady_step, run.step_size / 2)
+        run = run._replace(step_size=jnp.where(halve, smaller, run.step_size))
         return allow_for_rounding(problem, run, state), (halve | ~stuck) & _in_time(
             problem, before, run
         )
 
-    return lax.while_loop(lambda carry: carry[1], one_round, (run, run.unfinished))[0]
+    run = lax.while_loop(lambda carry: carry[1], one_round, (run, run.unfinished))[0]
+    return run._replace(
+        step_size=jnp.where(run.converged, run.step_size, jnp.minimum(run.step_size, steady_step))
+    )
 
 
 def _in_time(problem: Problem, before: Run, run: Run) -> Bool[Array, ""]:
@@ -69,7 +107,8 @@ def _in_time(problem: Problem, before: Run, run: Run) -> Bool[Array, ""]:
 
 def recover(problem: Problem, run: Run, start: Slots) -> Run:
     """Acceleration; then, in turn, more of the double loop and acceleration from where it is."""
-    operators, potential = problem.operators, problem.scaled.potential
+    sweeper, potential = problem.sweeper, problem.scaled.potential
+    operators = sweeper.operators
 
     def attempt(carry: tuple[Run, double_loop.Bound, Array]) -> tuple:
         run, bound, descends = carry
@@ -77,7 +116,7 @@ def recover(problem: Problem, run: Run, start: Slots) -> Run:
         sweeps = jnp.where(descends, jnp.clip(left - 4 * STRIDE, 0, DESCENT_SWEEPS), 0)
         bound = double_loop.descend(operators, potential, bound, sweeps)
         descended = run._replace(
-            flux=double_loop.as_flux(operators, bound),
+            flux=sweeper.pack(double_loop.as_flux(operators, bound)),
             residual=jnp.full_like(run.residual, jnp.inf),
             steps=run.steps + sweeps,
         )
@@ -95,14 +134,15 @@ class _Acceleration(NamedTuple):
 
 
 def _accelerate(problem: Problem, start: Run) -> Run:
+    sweeper = problem.sweeper
+
     def step(carry: _Acceleration) -> _Acceleration:
         before, history, best, deadline = carry
         run, state = stride(problem, before)
+        below, marginals = map(sweeper.log_weights, (state.log_below, state.log_marginals))
         weighted = tuple(
-            jnp.exp(jnp.maximum(below, marginal) / 2) * jnp.clip(residual, -4, 4)
-            for below, marginal, residual in zip(
-                state.log_below, state.log_marginals, state.log_residual, strict=True
-            )
+            jnp.exp(jnp.maximum(first, second) / 2) * jnp.clip(residual, -4, 4)
+            for first, second, residual in zip(below, marginals, state.log_residual, strict=True)
         )
         misled = run.residual > 3 * before.residual
         history = history._replace(stored=jnp.where(misled, 0, history.stored))
@@ -114,12 +154,12 @@ def _accelerate(problem: Problem, start: Run) -> Run:
             for new, old in zip(mixed, run.flux, strict=True)
         )
         # A leap straight back against the flow leads to a saddle, which the flow is leaving.
-        flow = sweep.bethe_kikuchi_flux(problem.operators, state.log_residual)
+        flow = sweep.bethe_kikuchi_flux(sweeper.operators, state.log_residual)
         leap = tuple(
             new - old + run.step_size * part
             for new, old, part in zip(mixed, run.flux, flow, strict=True)
         )
-        backwards = _cosine(leap, flow, state.log_marginals) < -0.7
+        backwards = _cosine(leap, flow, marginals) < -0.7
         # Convergence is judged on plain sweeps.
         leaps = run.unfinished & (run.residual > run.tol) & (run.steps < deadline) & ~backwards
         flux = choose(leaps, mixed, run.flux)
@@ -146,8 +186,9 @@ def _accelerate(problem: Problem, start: Run) -> Run:
     return run._replace(step_size=jnp.where(thrown, run.step_size / 2, run.step_size))
 
 
-def _distance(first: Slots, second: Slots) -> Array:
-    return sweep.total(jnp.abs(jnp.exp(a) - jnp.exp(b)) for a, b in zip(first, second, strict=True))
+def _distance(sweeper: Sweeper, first: Slots, second: Slots) -> Array:
+    pairs = zip(*map(sweeper.log_probabilities, (first, second)), strict=True)
+    return sweep.total(jnp.abs(jnp.exp(a) - jnp.exp(b)) for a, b in pairs)
 
 
 def _cosine(first: Slots, second: Slots, log_weights: Slots) -> Array:

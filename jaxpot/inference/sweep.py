@@ -21,21 +21,15 @@ class Beliefs(NamedTuple):
         log_tables: ln p on every region.
         log_below: ln p_b, for each pair a ⊃ b.
         log_marginals: ln m_ab, the marginal of p_a on b.
+        log_residual: D = ln p_b - ln m_ab, and 0 on forbidden entries.
         log_partitions: for each block, its regions' terms of ln Z.
     """
 
     log_tables: Tables
     log_below: Slots
     log_marginals: Slots
+    log_residual: Slots
     log_partitions: tuple[Array, ...]
-
-    @property
-    def log_residual(self) -> Slots:
-        """D = ln p_b - ln m_ab, and 0 on forbidden entries."""
-        return tuple(
-            jnp.where(is_forbidden(-marginal), 0, below - marginal)
-            for below, marginal in zip(self.log_below, self.log_marginals, strict=True)
-        )
 
 
 Flux = Callable[[Operators, Slots], Slots]
@@ -72,7 +66,11 @@ def beliefs(
             block.counting.astype(total.dtype) * total
             for block, total in zip(operators.blocks, totals, strict=True)
         ]
-    return Beliefs(tuple(log_tables), log_below, tuple(log_marginals), tuple(totals))
+    log_residual = tuple(
+        jnp.where(is_forbidden(-marginal), 0, below - marginal)
+        for below, marginal in zip(log_below, log_marginals, strict=True)
+    )
+    return Beliefs(tuple(log_tables), log_below, tuple(log_marginals), log_residual, tuple(totals))
 
 
 def bethe_kikuchi_flux(operators: Operators, log_residual: Slots) -> Slots:

@@ -119,6 +119,11 @@ class DenseBlock(Block):
     def is_padded(self) -> bool:
         return self.present is not None
 
+    @property
+    def holds_factors(self) -> bool:
+        """Whether the regions inside each of these are its single variables, and all of them."""
+        return not self.is_padded and self.slots == tuple(1 << k for k in range(len(self.states)))
+
     def total(self, tables: Array, how: Reduction) -> Array:
         return keep(reduce_axis(tables.reshape(-1, self.shape[-1]), 0, how)[0])
 

@@ -1,5 +1,6 @@
 """Where each region's table lives: the split into blocks, and their index tables."""
 
+import dataclasses
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -12,7 +13,7 @@ from jaxpot.regions.blocks import Block, DenseBlock, FlatBlock, kept_shape, redu
 from jaxpot.regions.links import FlatSlots, check_links
 from jaxpot.regions.operators import Operators
 from jaxpot.regions.poset import Poset
-from jaxpot.regions.reductions import Segments, indices, sums_by_target
+from jaxpot.regions.reductions import PaddedSum, ScatteredSum, Segments, indices, sums_by_target
 from jaxpot.regions.sets import offsets, ragged
 
 # Dense blocks run several times faster than flat ones, but each adds code to compile. They get
@@ -76,19 +77,16 @@ class Layout:
             yield variables.reshape(len(regions), -1), places.reshape(-1, *shape)
 
     def operators(self) -> Operators:
-        blocks, targets = [], [np.zeros(0, np.int32)]
+        blocks, sources = [], []
         for number, group in enumerate(self.groups):
             pairs = np.flatnonzero(self.block[self.poset.pairs.outer] == number)
             build = self._flat_block if group.slots is None else self._dense_block
             block, source = build(group, pairs)
             blocks.append(block)
-            targets.append(source.ravel())
-        target, inner = np.concatenate(targets), self.sizes[self.levels < TOP]
-        inflows = (
-            sums_by_target(target - int(start), int(size))
-            for start, size in zip(offsets(inner), inner, strict=True)
-        )
-        return Operators(tuple(blocks), tuple(inflows), int((self.levels == LEAF).sum()))
+            sources.append(source)
+        inflows = _inflows(sources, self.sizes[self.levels < TOP])
+        leaves = int((self.levels == LEAF).sum())
+        return Operators(tuple(blocks), inflows, leaves, _odds(blocks, sources))
 
     def _dense_block(self, group: Group, pairs: np.ndarray) -> tuple[Block, np.ndarray]:
         shapes, shape_of = self.poset.shapes
@@ -130,6 +128,30 @@ class Layout:
 
     def __hash__(self) -> int:
         return hash(self.poset)
+
+
+def _inflows(sources: list[np.ndarray], sizes: np.ndarray) -> tuple[PaddedSum | ScatteredSum, ...]:
+    """For inner blocks of these sizes, the sums over the slots that read from them."""
+    target = np.concatenate([np.zeros(0, np.int32), *(source.ravel() for source in sources)])
+    return tuple(
+        sums_by_target(target - int(start), int(size))
+        for start, size in zip(offsets(sizes), sizes, strict=True)
+    )
+
+
+def _odds(blocks: list[Block], sources: list[np.ndarray]) -> Operators | None:
+    """The graph with the first state of each variable alone, if it is a binary factor graph."""
+    dense = [block for block in blocks if isinstance(block, DenseBlock)]
+    if len(dense) < max(2, len(blocks)) or (dense[0].states, dense[0].slots) != ((2,), ()):
+        return None
+    if not all(set(block.states) == {2} and block.holds_factors for block in dense[1:]):
+        return None
+    firsts = [source[::2] for source in sources]
+    thinned = tuple(
+        dataclasses.replace(block, source=indices(first), states=(1,) * len(block.states))
+        for block, first in zip(dense, firsts, strict=True)
+    )
+    return Operators(thinned, _inflows(firsts, np.array([len(dense[0].counting)])), 1)
 
 
 def _groups(poset: Poset) -> Iterator[Group]:

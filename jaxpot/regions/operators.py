@@ -21,11 +21,15 @@ class Operators(eqx.Module):
     The *inner* blocks come first, and hold every region that lies inside another. The *outer*
     blocks come last, and hold every region that has another inside it; only they have slots. A
     block can be both.
+
+    A factor graph of binary variables in dense blocks also has `odds`: the same maps for one
+    number on each variable and in each slot.
     """
 
     blocks: tuple[Block, ...]
     inflows: tuple[PaddedSum | ScatteredSum, ...]
     first_outer: int = eqx.field(static=True)
+    odds: "Operators | None" = None
 
     @property
     def inner_count(self) -> int:

@@ -106,7 +106,8 @@ class PaddedSum(eqx.Module):
     def __call__(self, values: Float[Array, " place"]) -> Float[Array, " sum"]:
         def terms(places: Array) -> Array:
             # A product, since XLA does not vectorise a gather under `where`.
-            return (places >= 0).astype(values.dtype) * take(values, jnp.abs(places))
+            taken = values.at[places].get(mode="clip", wrap_negative_indices=False)
+            return (places >= 0).astype(values.dtype) * taken
 
         if len(self.places) > UNROLL:
             return jnp.sum(terms(self.places), axis=0)
