@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import jax
@@ -13,7 +13,7 @@ from jaxpot.regions.blocks import Block, DenseBlock, FlatBlock, kept_shape, redu
 from jaxpot.regions.links import FlatSlots, check_links
 from jaxpot.regions.operators import Operators
 from jaxpot.regions.poset import Poset
-from jaxpot.regions.reductions import PaddedSum, ScatteredSum, Segments, indices, sums_by_target
+from jaxpot.regions.reductions import PaddedSum, ScatteredSum, Segments, indices, padded_rows
 from jaxpot.regions.sets import offsets, ragged
 
 # Dense blocks run several times faster than flat ones, but each adds code to compile. They get
@@ -84,7 +84,7 @@ class Layout:
             block, source = build(group, pairs)
             blocks.append(block)
             sources.append(source)
-        inflows = _inflows(sources, self.sizes[self.levels < TOP])
+        inflows = _inflows(blocks[: (self.levels < TOP).sum()], sources)
         leaves = int((self.levels == LEAF).sum())
         return Operators(tuple(blocks), inflows, leaves, _odds(blocks, sources))
 
@@ -130,13 +130,39 @@ class Layout:
         return hash(self.poset)
 
 
-def _inflows(sources: list[np.ndarray], sizes: np.ndarray) -> tuple[PaddedSum | ScatteredSum, ...]:
-    """For inner blocks of these sizes, the sums over the slots that read from them."""
-    target = np.concatenate([np.zeros(0, np.int32), *(source.ravel() for source in sources)])
-    return tuple(
-        sums_by_target(target - int(start), int(size))
-        for start, size in zip(offsets(sizes), sizes, strict=True)
-    )
+def _inflows(
+    inner: Sequence[Block], sources: list[np.ndarray]
+) -> tuple[PaddedSum | ScatteredSum, ...]:
+    """For each inner block, the sums over the slot entries that read from it."""
+    sizes = np.array([source.size for source in sources], np.int32)
+    starts = offsets(sizes).astype(np.int32)
+    # From an entry of a slot to the next one.
+    strides = np.array([source.shape[-1] if source.ndim > 1 else 1 for source in sources], np.int32)
+
+    def readers(first: int, count: int) -> tuple[np.ndarray, np.ndarray]:
+        places = [np.flatnonzero((first <= part) & (part < first + count)) for part in sources]
+        targets = [part.take(some) - first for part, some in zip(sources, places, strict=True)]
+        return np.concatenate(list(map(np.add, places, starts)), dtype=np.int32), np.concatenate(
+            targets
+        )
+
+    def inflow(block: Block, first: int) -> PaddedSum | ScatteredSum:
+        size = math.prod(block.shape)
+        # In a dense block, every entry of a region is read by the slots that read its first.
+        regions = block.shape[-1]
+        if (rows := padded_rows(*readers(first, regions), regions)) is None:
+            places, targets = readers(first, size)
+            every = len(places) == sizes.sum()
+            return ScatteredSum(None if every else indices(places), Segments(targets, size))
+        steps = np.zeros_like(rows)
+        for start, stride in zip(starts, strides, strict=True):
+            steps[rows >= start] = stride
+        places = np.arange(size // regions, dtype=np.int32)[:, None] * steps[:, None]
+        places += rows[:, None]
+        return PaddedSum(indices(places.reshape(len(rows), size)))
+
+    firsts = offsets(np.array([math.prod(block.shape) for block in inner], int))
+    return tuple(map(inflow, inner, firsts.tolist()))
 
 
 def _odds(blocks: list[Block], sources: list[np.ndarray]) -> Operators | None:
@@ -151,7 +177,7 @@ def _odds(blocks: list[Block], sources: list[np.ndarray]) -> Operators | None:
         dataclasses.replace(block, source=indices(first), states=(1,) * len(block.states))
         for block, first in zip(dense, firsts, strict=True)
     )
-    return Operators(thinned, _inflows(firsts, np.array([len(dense[0].counting)])), 1)
+    return Operators(thinned, _inflows(thinned[:1], firsts), 1)
 
 
 def _groups(poset: Poset) -> Iterator[Group]:

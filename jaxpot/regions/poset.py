@@ -26,7 +26,8 @@ class Poset:
     tables of 2 x 3 and of 3 x 2 states have one shape.
 
     Attributes:
-        regions: the regions, as sets of ranks.
+        factors: the scopes and then the single variables, as sets of ranks.
+        regions: the regions, likewise.
         pairs: every pair a ⊃ b.
         counting: the counting number of each region.
         entries: the size of each region's table.
@@ -38,9 +39,10 @@ class Poset:
     ) -> None:
         self.structure = structure
         self.variable_of_rank = np.argsort(structure.states, kind="stable")
-        self.rank = np.argsort(self.variable_of_rank)
+        self.rank = np.argsort(self.variable_of_rank, kind="stable").astype(np.int32)
         self.states = structure.states[self.variable_of_rank]
         self.closed = not isinstance(clusters, str)
+        self.factors = self.family([*structure.scopes, np.arange(structure.variables)[:, None]])
         if not isinstance(clusters, str):
             chosen = clusters(structure) if callable(clusters) else clusters
             self.regions, self.pairs = self._close(_cluster_groups(chosen, structure.variables))
@@ -68,6 +70,24 @@ class Poset:
         """One value per pair a ⊃ b, at row a and column b."""
         places = (self.pairs.outer, self.pairs.inner)
         return scipy.sparse.csr_array((values, places), shape=(len(self), len(self)))
+
+    def hosts(self) -> tuple[Int[np.ndarray, " factor"], Int[np.ndarray, " factor"]]:
+        """The smallest region that holds each of `factors`, and the mask of its axes there."""
+        arities = sets.sizes(self.factors)
+        masks, wide = (1 << arities.astype(int)) - 1, arities > 1
+        count = len(self) - len(self.rank)
+        if not self.closed and wide.sum() == count:  # Each wide factor is a region, in order.
+            hosts = np.full(len(arities), -1, np.int32)
+            hosts[wide] = np.arange(count)
+            hosts[arities == 1] = count + self.variable_of_rank[self.factors[arities == 1].indices]
+            return hosts, masks
+        hosts = sets.find(self.regions, self.factors)
+        others = np.flatnonzero(hosts < 0)
+        held = sets.inclusions(self.regions, self.factors[others], strict=True)
+        held = held.where(np.argsort(sets.sizes(self.regions)[held.outer], kind="stable"))
+        held = held.where(np.unique(held.inner, return_index=True)[1])
+        hosts[others[held.inner]], masks[others[held.inner]] = held.outer, held.axes
+        return hosts, masks
 
     @functools.cached_property
     def mobius(self) -> Int[np.ndarray, " pair"]:
@@ -105,25 +125,21 @@ class Poset:
         return shapes, number
 
     def _factor_graph(self) -> tuple[Family, sets.Inclusions]:
-        wide = [group for group in self.structure.scopes if group.shape[1] > 1]
-        singles = np.arange(len(self.rank))[:, None]
-        factors = sets.distinct(self.family(wide))
-        regions = sets.stack(factors, self.family([singles]))
+        wide = sets.sizes(self.factors) > 1
+        factors = sets.distinct(self.factors[wide])
+        regions = sets.stack(factors, self.factors[self.factors.shape[0] - len(self.rank) :])
         self._table_sizes(regions)
         factor, axis = sets.ragged(sets.sizes(factors))
         single = factors.shape[0] + self.variable_of_rank[factors.indices]
-        return regions, sets.Inclusions(factor, single, 1 << axis)
+        return regions, sets.Inclusions(factor.astype(np.int32), single.astype(np.int32), 1 << axis)
 
     def _close(self, groups: list[np.ndarray]) -> tuple[Family, sets.Inclusions]:
         clusters = sets.distinct(self.family(groups))
-        singles = np.arange(len(self.rank))[:, None]
-        candidates = sets.distinct(self.family([*groups, *self.structure.scopes, singles]))
-        self._table_sizes(candidates, total=False)
+        self._table_sizes(clusters, total=False)
         # A factor inside a larger set would be a region with counting number 0, and change nothing.
-        keep = np.ones(candidates.shape[0], bool)
-        keep[sets.inclusions(candidates, candidates, strict=True).inner] = False
-        keep[: clusters.shape[0]] = True
-        regions = sets.intersections(candidates[np.flatnonzero(keep)])
+        loose = sets.distinct(sets.outside(self.factors, clusters, strict=False))
+        self._table_sizes(loose, total=False)
+        regions = sets.intersections(sets.stack(clusters, sets.outside(loose, loose, strict=True)))
         return regions, sets.inclusions(regions, regions, strict=True)
 
     def _table_sizes(self, regions: Family, total: bool = True) -> Int[np.ndarray, " region"]:
@@ -145,8 +161,8 @@ class Poset:
         counting = np.ones(len(self), np.int64)
         arities = sets.sizes(self.regions)[self.pairs.inner]
         for arity in np.flatnonzero(np.bincount(arities))[::-1]:
-            above, below, _ = self.pairs.where(arities == arity)
-            np.subtract.at(counting, below, counting[above])
+            here = arities == arity
+            np.subtract.at(counting, self.pairs.inner[here], counting[self.pairs.outer[here]])
         return counting
 
     def __eq__(self, other: object) -> bool:

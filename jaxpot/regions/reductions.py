@@ -130,15 +130,23 @@ def sums_by_target(target: Int[np.ndarray, " place"], count: int) -> PaddedSum |
     """The faster way to add each place to its target. Those outside `range(count)` are skipped."""
     counted = (target >= 0) & (target < count)
     places, chosen = np.flatnonzero(counted).astype(np.int32), target[counted]
+    if (rows := padded_rows(places, chosen, count)) is None:
+        return ScatteredSum(None if counted.all() else indices(places), Segments(chosen, count))
+    return PaddedSum(indices(rows))
+
+
+def padded_rows(
+    places: Int[np.ndarray, " term"], targets: Int[np.ndarray, " term"], count: int
+) -> Int[np.ndarray, "width sum"] | None:
+    """The places of each target in a column, padded with -1, unless too much would be padding."""
     # Building a sparse matrix is a counting sort.
-    ones = np.ones(len(places), bool)
-    by_target: Any = scipy.sparse.csr_array((ones, (chosen, places)), shape=(count, len(target)))
+    ones, shape = np.ones(len(places), bool), (count, places.max(initial=0) + 1)
+    by_target: Any = scipy.sparse.csr_array((ones, (targets, places)), shape=shape)
     starts, lengths = by_target.indptr[:-1], np.diff(by_target.indptr)
     width = lengths.max(initial=0)
-    if not 0 < width <= UNROLL * RUN or width * count > 1.5 * len(chosen):
-        return ScatteredSum(None if counted.all() else indices(places), Segments(chosen, count))
-    rows = [
-        np.where(k < lengths, by_target.indices.take(starts + k, mode="clip"), -1)
-        for k in range(width)
-    ]
-    return PaddedSum(indices(np.stack(rows)))
+    if not 0 < width <= UNROLL * RUN or width * count > 1.5 * len(places):
+        return None
+    rows = np.empty((width, count), np.int32)
+    for k, row in enumerate(rows):
+        row[:] = np.where(k < lengths, by_target.indices.take(starts + k, mode="clip"), -1)
+    return rows

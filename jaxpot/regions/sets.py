@@ -4,7 +4,8 @@ Nothing here loops over the sets in Python, and a variable that is in very many 
 more than their number.
 """
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,13 +33,19 @@ class Inclusions(NamedTuple):
 
 def family(groups: Sequence[Int[np.ndarray, "count size"]], variables: int) -> Family:
     """The rows of several arrays, one after another."""
-    members = [np.zeros(0, int), *(np.sort(group, axis=1).ravel() for group in groups)]
-    counts = [[0], *(np.full(len(group), group.shape[1]) for group in groups)]
+    members = [np.zeros(0, np.int32), *(sorted_rows(group).ravel() for group in groups)]
+    counts = [[0], *(np.full(len(group), group.shape[1], np.int32) for group in groups)]
     members = np.concatenate(members, dtype=np.int32)
-    starts = np.cumsum(np.concatenate(counts), dtype=np.int32)
+    starts = np.cumsum(np.concatenate(counts, dtype=np.int32), dtype=np.int32)
     return scipy.sparse.csr_array(
         (np.ones(len(members), bool), members, starts), shape=(len(starts) - 1, variables)
     )
+
+
+def sorted_rows(rows: Int[np.ndarray, "count size"]) -> Int[np.ndarray, "count size"]:
+    # Sorting many short rows is slow, and they are often in order already.
+    in_order = all((low < high).all() for low, high in itertools.pairwise(rows.T))
+    return rows if in_order else np.sort(rows, axis=1)
 
 
 def stack(*families: Family) -> Family:
@@ -55,9 +62,12 @@ def lookup(matrix: Family, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
 
 def distinct(sets: Family) -> Family:
     """Each non-empty set once, in order of first appearance."""
-    first = np.sort(_unique(sets @ _keys(sets.shape[1]))[1])
-    first = first[sizes(sets)[first] > 0]
-    return sets if len(first) == sets.shape[0] else sets[first]
+    names = sets @ _keys(sets.shape[1])
+    ordered = np.sort(names)
+    if (ordered[1:] != ordered[:-1]).all() and sizes(sets).all():
+        return sets
+    first = np.sort(_unique(names)[1])
+    return sets[first[sizes(sets)[first] > 0]]
 
 
 def ragged(lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -73,12 +83,26 @@ def offsets(lengths: np.ndarray) -> np.ndarray:
 
 def inclusions(outer: Family, inner: Family, *, strict: bool) -> Inclusions:
     """Every pair in which a set of `outer` holds a non-empty set of `inner`."""
-    outer_sizes, inner_sizes = sizes(outer), sizes(inner)
-    found, work = [Inclusions(*np.zeros((3, 0), np.int32))], 0
+    found = [Inclusions(*np.zeros((3, 0), np.int32)), *_inclusions(outer, inner, strict)]
+    return Inclusions(*map(np.concatenate, zip(*found, strict=True)))
+
+
+def outside(inner: Family, outer: Family, *, strict: bool) -> Family:
+    """The sets of `inner` that no set of `outer` holds."""
+    free = np.ones(inner.shape[0], bool)
+    for pairs in _inclusions(outer, inner, strict):
+        free[pairs.inner] = False
+    return inner[free]
+
+
+def _inclusions(outer: Family, inner: Family, strict: bool) -> Iterator[Inclusions]:
+    outer_sizes, inner_sizes, work = sizes(outer), sizes(inner), 0
     for size in np.flatnonzero(np.bincount(inner_sizes)[1:]) + 1:
         smalls = np.flatnonzero(inner_sizes == size).astype(np.int32)
         bigs = np.flatnonzero(outer_sizes >= size + strict).astype(np.int32)
-        holders = outer[bigs].T.tocsr()
+        if not len(bigs):
+            break
+        holders = (outer if len(bigs) == len(outer_sizes) else outer[bigs]).T.tocsr()
         members = inner[smalls].indices.reshape(-1, size)
         # Only the sets that hold a set's rarest variable need a look.
         rarest = np.take_along_axis(members, sizes(holders)[members].argmin(1)[:, None], 1)[:, 0]
@@ -89,8 +113,7 @@ def inclusions(outer: Family, inner: Family, *, strict: bool) -> Inclusions:
             which = first + np.repeat(np.arange(candidates.shape[0]), sizes(candidates))
             big = bigs[candidates.indices]
             axes = _axes_of(outer, big, members[which])
-            found.append(Inclusions(big, smalls[which], axes).where(np.bitwise_count(axes) == size))
-    return Inclusions(*map(np.concatenate, zip(*found, strict=True)))
+            yield Inclusions(big, smalls[which], axes).where(np.bitwise_count(axes) == size)
 
 
 def _axes_of(sets: Family, rows: np.ndarray, variables: Int[np.ndarray, "row size"]) -> np.ndarray:
@@ -109,12 +132,11 @@ def find(sets: Family, wanted: Family) -> Int[np.ndarray, " wanted"]:
         return np.full(wanted.shape[0], -1)
     keys = _keys(sets.shape[1])
     names, sought = sets @ keys, wanted @ keys
-    order, sought_order = np.argsort(names), np.argsort(sought)
-    rows = np.zeros(len(sought), int)
-    rows[sought_order] = order.take(
-        np.searchsorted(names[order], sought[sought_order]), mode="clip"
-    )
-    return np.where(names[rows] == sought, rows, -1)
+    (names, first), (sought, order) = _unique(names), _sorted(sought)
+    places = np.searchsorted(names[:-1], sought)
+    rows = np.empty(len(sought), np.int32)
+    rows[order] = np.where(names[places] == sought, first[places], -1)
+    return rows
 
 
 def intersections(generators: Family) -> Family:
@@ -126,26 +148,28 @@ def intersections(generators: Family) -> Family:
     holders = generators.T.tocsr()
     counting = generators.astype(np.int32)
     keys = _keys(generators.shape[0])
-    keyed = generators.multiply(keys[:, None]).tocsr()
+    keyed = _with_values(generators, np.repeat(keys, sizes(generators)))
     found, known = [generators], keys
     signatures, first = _unique(holders @ keys)
     narrowed = holders[np.sort(first[sizes(holders)[first] > 1])]
     work = 0
     while narrowed.shape[0]:
-        known = np.concatenate([known, signatures])
         work += (narrowed @ sizes(generators)).sum()
         check_pairs(work)
         counts = narrowed @ counting
         everywhere = counts.data == np.repeat(sizes(narrowed), sizes(counts))
         found.append(_marked(counts, everywhere).sorted_indices())
         # A variable in just one of the generators leads back to that generator.
-        options = (
-            (narrowed @ keyed).multiply(_marked(counts, ~everywhere & (counts.data > 1))).tocoo()
-        )
-        signatures, first = _unique(options.data)
-        new = np.isin(signatures, known, assume_unique=True, invert=True)
-        signatures, first = signatures[new], np.sort(first[new])
-        rows, variables = options.row[first], options.col[first]
+        options = np.flatnonzero(~everywhere & (counts.data > 1))
+        if not len(options):
+            break
+        known = np.sort(np.concatenate([known, signatures]))
+        # This product has the entries of `counts`, in the same order.
+        signatures, first = _unique((narrowed @ keyed).data[options])
+        new = known[np.searchsorted(known[:-1], signatures)] != signatures
+        signatures, options = signatures[new], options[np.sort(first[new])]
+        rows = np.searchsorted(counts.indptr, options, side="right") - 1
+        variables = counts.indices[options]
         check_pairs(sizes(narrowed)[rows].sum() + sizes(holders)[variables].sum())
         narrowed = narrowed[rows].multiply(holders[variables]).tocsr()
     return distinct(stack(*found))
@@ -158,19 +182,36 @@ def check_pairs(count: float) -> None:
         )
 
 
+def _with_values(sets: Family, values: np.ndarray) -> Family:
+    return scipy.sparse.csr_array((values, sets.indices, sets.indptr), shape=sets.shape)
+
+
 def _marked(sets: Family, keep: np.ndarray) -> Family:
     """Only the stored entries where `keep` holds."""
-    kept = scipy.sparse.csr_array((keep, sets.indices, sets.indptr), shape=sets.shape, copy=True)
+    kept = _with_values(sets, keep).copy()
     kept.eliminate_zeros()
     return kept
 
 
 def _unique(names: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """`np.unique` with the first index of each, without its slower stable sort."""
-    order = np.argsort(names)
+    """`np.unique`, with the first index of each."""
+    ordered, order = _sorted(names)
+    first = np.append(True, ordered[1:] != ordered[:-1])[: len(names)]
+    return ordered[first], order[first]
+
+
+def _sorted(names: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Random words in order, and a stable `argsort`, at the price of the much faster `sort`."""
+    low = np.uint64(2 ** len(names).bit_length() - 1)
+    tagged = names & ~low
+    tagged |= np.arange(len(names), dtype=np.uint64)
+    tagged.sort()
+    order = (tagged & low).astype(np.int32)
     ordered = names[order]
-    starts = np.flatnonzero(np.append(True, ordered[1:] != ordered[:-1])[: len(names)])
-    return ordered[starts], np.minimum.reduceat(order, starts)
+    if (ordered[1:] < ordered[:-1]).any():  # A few differ only in the bits that held the index.
+        repair = np.argsort(ordered, kind="stable")
+        return ordered[repair], order[repair]
+    return ordered, order
 
 
 def _keys(count: int) -> np.ndarray:

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 from jaxtyping import ArrayLike, Int
 
+from jaxpot.regions.sets import sorted_rows
+
 MAX_VARIABLES = 2**27
 
 
@@ -74,8 +76,8 @@ def variable_rows(rows: object, name: str) -> Int[np.ndarray, "rows size"]:
     if array.ndim != 2 or (array.size and array.dtype.kind not in "iu"):
         raise ValueError(f"{wanted}, but it is {array.dtype} of shape {array.shape}")
     array = np.array(array, np.int64, order="C")
-    ordered = np.sort(array, axis=1)
-    if (twice := np.argwhere(ordered[:, 1:] == ordered[:, :-1])).size:
+    ordered = sorted_rows(array)
+    if ordered is not array and (twice := np.argwhere(ordered[:, 1:] == ordered[:, :-1])).size:
         row, column = twice[0]
         raise ValueError(f"row {row} of {name} names variable {ordered[row, column]} twice")
     return array

@@ -166,7 +166,7 @@ def _moves(layout: Layout) -> tuple[list[Bulk], dict[int, tuple[np.ndarray, ...]
     """The bulk moves; and by group, the other factors, with every factor's region and axes."""
     poset, structure = layout.poset, layout.poset.structure
     scopes = [*structure.scopes, np.arange(structure.variables)[:, None]]
-    hosts, masks = _smallest_holders(poset.regions, poset.family(scopes))
+    hosts, masks = poset.hosts()
     dense = np.array([group.slots is not None for group in layout.groups], bool)
     bulk, rest, links = [], {}, 0
     starts = sets.offsets(np.array([len(scope) for scope in scopes]))
@@ -187,25 +187,17 @@ def _moves(layout: Layout) -> tuple[list[Bulk], dict[int, tuple[np.ndarray, ...]
     return bulk, rest
 
 
-def _smallest_holders(regions: sets.Family, factors: sets.Family) -> tuple[np.ndarray, np.ndarray]:
-    """The smallest region that holds each factor, and the bit mask of the factor's axes in it."""
-    hosts, masks = sets.find(regions, factors), (1 << sets.sizes(factors).astype(int)) - 1
-    others = np.flatnonzero(hosts < 0)
-    held = sets.inclusions(regions, factors[others], strict=True)
-    held = held.where(np.argsort(sets.sizes(regions)[held.outer], kind="stable"))
-    held = held.where(np.unique(held.inner, return_index=True)[1])
-    hosts[others[held.inner]], masks[others[held.inner]] = held.outer, held.axes
-    return hosts, masks
-
-
 def _axes(masks: np.ndarray, ranks: np.ndarray) -> Int[np.ndarray, "factor arity"]:
     """The axis of its region that each variable of a factor is on."""
     ascending = []
     for _ in range(ranks.shape[1]):
         ascending.append(np.bitwise_count((masks & -masks) - 1))
         masks = masks & (masks - 1)
-    order = (ranks[:, :, None] > ranks[:, None, :]).sum(axis=2, dtype=np.int8)
-    return np.take_along_axis(np.stack(ascending, axis=1).astype(int), order, axis=1)
+    axes = np.stack(ascending, axis=1)
+    if sets.sorted_rows(ranks) is not ranks:
+        order = (ranks[:, :, None] > ranks[:, None, :]).sum(axis=2, dtype=np.int8)
+        axes = np.take_along_axis(axes, order, axis=1)
+    return axes.astype(int)
 
 
 def _alike(blocks: np.ndarray, axes: np.ndarray, dense: np.ndarray) -> list[np.ndarray]:
