@@ -86,7 +86,7 @@ class Layout:
             sources.append(source)
         inflows = _inflows(blocks[: (self.levels < TOP).sum()], sources)
         leaves = int((self.levels == LEAF).sum())
-        return Operators(tuple(blocks), inflows, leaves, _odds(blocks, sources))
+        return Operators(tuple(blocks), inflows, leaves, odds=_odds(blocks, sources))
 
     def _dense_block(self, group: Group, pairs: np.ndarray) -> tuple[Block, np.ndarray]:
         shapes, shape_of = self.poset.shapes

@@ -29,7 +29,7 @@ class Operators(eqx.Module):
     blocks: tuple[Block, ...]
     inflows: tuple[PaddedSum | ScatteredSum, ...]
     first_outer: int = eqx.field(static=True)
-    odds: "Operators | None" = None
+    odds: "Operators | None" = eqx.field(default=None, kw_only=True)
 
     @property
     def inner_count(self) -> int:
