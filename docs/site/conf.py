@@ -6,6 +6,8 @@ import sys
 import tomllib
 from pathlib import Path
 
+from docutils import nodes
+
 HERE = Path(__file__).parent
 ROOT = HERE.parent.parent
 PARTS = ("potentials", "bandits", "models", "regions", "inference", "equilibria", "nn", "plot")
@@ -69,6 +71,14 @@ def _add_menus(app, page, source):
         source[0] += _menu("Project", [p for p in _pages("*.md") if p != "README.md"])
 
 
+def _trim_examples(app, tree):
+    """Doctest needs a blank line before a closing fence, and a reader does not."""
+    for block in tree.findall(nodes.literal_block):
+        if block.astext().startswith(">>> "):
+            block.rawsource = block.astext().rstrip()
+            block[:] = [nodes.Text(block.rawsource)]
+
+
 def _add_index(app, error):
     if error is None and app.builder.format == "html":
         shutil.copy(app.outdir / "README.html", app.outdir / "index.html")
@@ -76,4 +86,5 @@ def _add_index(app, error):
 
 def setup(app):
     app.connect("source-read", _add_menus)
+    app.connect("doctree-read", _trim_examples)
     app.connect("build-finished", _add_index)

@@ -20,7 +20,8 @@ GOOGLE = napoleon.Config(
 MARKUP = re.compile(
     r"^ *>>> .*(?:\n.+)*|`[^`]*`|\$(?P<maths>[^$]+)\$|(?P<axes>\*\w+(?=[,)]))", re.MULTILINE
 )
-MENTION = re.compile(r"jp\.([\w.]+)(\(.*\))?")
+MENTION = re.compile(r"(jp|eq)\.([\w.]+)(\(.*)?")
+PREFIXES = {"jp": "jaxpot", "eq": "jaxpot.equilibria"}
 
 
 class PublicNames(SphinxDirective):
@@ -63,7 +64,7 @@ def _bases(app, name, cls, options, bases):
 
 
 def _skip(app, what, name, member, skip, options):
-    """Fields show in the signature, and an undocumented override says no more than its base."""
+    """Only methods and properties get an entry, since the fields show in the signature."""
     return skip or not (callable(member) or hasattr(member, "fget") or hasattr(member, "func"))
 
 
@@ -126,8 +127,8 @@ def _default(value):
 
 def _link_mentions(app, tree):
     for code in list(tree.findall(nodes.literal)):
-        if (found := MENTION.fullmatch(code.astext())) and found[1] != "NAME":
-            target = {"reftarget": f"jaxpot.{found[1]}", "refwarn": True}
+        if found := MENTION.fullmatch(code.astext()):
+            target = {"reftarget": f"{PREFIXES[found[1]]}.{found[2]}", "refwarn": True}
             if isinstance(code.parent, addnodes.pending_xref):
                 code.parent.attributes.update(target)
             elif not isinstance(code.parent, (nodes.reference, nodes.inline, nodes.title)):
@@ -135,6 +136,15 @@ def _link_mentions(app, tree):
                 link.source, link.line = code.parent.source, code.parent.line
                 code.replace_self(link)
                 link += code
+
+
+def _find_at_top(app, environment, link, text):
+    """In a docstring of `jp.equilibria`, say, `solve` means `jp.solve`."""
+    if link["refdomain"] == "py" and link["reftarget"] in jp.__all__:
+        python, target = environment.domains["py"], f"jaxpot.{link['reftarget']}"
+        page = link.get("refdoc", environment.docname)
+        return python.resolve_xref(environment, page, app.builder, "obj", target, link, text)
+    return None
 
 
 def setup(app):
@@ -146,4 +156,5 @@ def setup(app):
     app.connect("autodoc-process-signature", _signature)
     app.connect("autodoc-skip-member", _skip)
     app.connect("doctree-read", _link_mentions)
+    app.connect("missing-reference", _find_at_top)
     return {"parallel_read_safe": True}
