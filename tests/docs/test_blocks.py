@@ -27,8 +27,7 @@ ELSEWHERE = {
     INSTALL.format("notebooks") + "python notebooks/tour.py": "test_site runs the notebooks",
     INSTALL.format("docs") + f"sphinx-build {BUILD} build/site": "test_site runs it",
     "bash benchmarks/install_peers.sh": "it downloads gigabytes",
-    "python -m benchmarks": "test_benchmarks runs it with --quick",
-    "python -m benchmarks sweeps --write": "it takes minutes, and rewrites its page",
+    "python -m benchmarks": "with any options; test_benchmarks runs tiny cases of every suite",
 }
 # The interpreter of the tests stands for the reader's, whether or not jaxpot is installed in it.
 PRELUDE = f"""
@@ -36,6 +35,10 @@ python() {{ {shlex.quote(sys.executable)} "$@"; }}
 jaxpot() {{ python -m jaxpot "$@"; }}
 set -eo pipefail
 """
+
+
+def runs_elsewhere(line):
+    return line in CI or line in ELSEWHERE or re.fullmatch(r"python -m benchmarks [\w -]+", line)
 
 
 def commands(text):
@@ -55,7 +58,7 @@ def commands(text):
         else:
             assert block.info == "sh", where
             lines = [re.sub(r" +# .*", "", line) for line in code.splitlines()]
-            if script := [line for line in lines if line not in CI and line not in ELSEWHERE]:
+            if script := [line for line in lines if not runs_elsewhere(line)]:
                 yield "\n".join(script), "..."
 
 
