@@ -7,7 +7,8 @@ from jaxpot.bandits.environments import (
     Gaussian,
     Replay,
 )
-from jaxpot.bandits.simulation import Simulation, SimulationState, simulate
+from jaxpot.bandits.results import Simulation, SimulationState
+from jaxpot.bandits.simulation import simulate
 from jaxpot.online.aggregators import FTRL, OMD
 from jaxpot.online.estimators import (
     FullInformation,

@@ -11,13 +11,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.sharding import Mesh, PartitionSpec
 from jaxtyping import Array, Int
 from tqdm.auto import tqdm
 
 from jaxpot.bandits.environments import Environment
 from jaxpot.bandits.kernel import in_one_kernel
 from jaxpot.bandits.rounds import Runs, Tile, regret_of, round_function
+from jaxpot.bandits.spread import WHOLE, Spread
 from jaxpot.online.learner import INF
 
 
@@ -33,7 +33,7 @@ class Mode:
     record: bool
     length: int | None
     ragged: bool
-    mesh: Mesh | None
+    spread: Spread | None
 
 
 def _piece(play: Callable, mode: Mode, runs: Runs, rounds: Array, length: Array) -> tuple:
@@ -54,7 +54,7 @@ def _piece(play: Callable, mode: Mode, runs: Runs, rounds: Array, length: Array)
     return lax.scan(step, runs, indices, unroll=1 if mode.on_cpu else 4)
 
 
-def _call(
+def _play(
     learner: INF,
     environment: Environment,
     horizon: Array | None,
@@ -77,15 +77,18 @@ def _call(
         (runs, rounds), report = lax.scan(piece, (tile.runs, tile.rounds), jnp.asarray(lengths))
         return Tile(runs, rounds, tile.key, tile.instances), report
 
-    def through_tiles(tiles: Tile) -> tuple[Tile, Any]:
-        return lax.map(through_pieces, tiles)
+    if axes := jax.sharding.get_abstract_mesh().manual_axes:
+        # Under `shard_map`, what a loop carries must differ between devices from the start.
+        tiles = jax.tree.map(lambda x: jnp.where(lax.axis_index(axes) < 0, x, x), tiles)
+    return lax.map(through_pieces, tiles)
 
-    if mode.mesh is None:
-        return through_tiles(tiles)
-    spec = PartitionSpec(mode.mesh.axis_names)
-    return jax.shard_map(
-        through_tiles, mesh=mode.mesh, in_specs=spec, out_specs=spec, check_vma=False
-    )(tiles)
+
+def _call(*arguments: Any, mode: Mode) -> tuple[Tile, Any]:
+    play = functools.partial(_play, mode=mode)
+    if spread := mode.spread:
+        specs = WHOLE, spread.by_instance, WHOLE, spread.by_tile, WHOLE
+        play = spread.on_each(play, specs, spread.by_tile)
+    return play(*arguments)
 
 
 _compiled = eqx.filter_jit(_call)
@@ -104,7 +107,7 @@ def run(
 ) -> tuple[list[Tile], list[list[Any]]]:
     """Make the calls on every share. Return the shares, and their reports from `wanted` calls."""
     if traced:
-        tiles, report = _compiled(*problem, shares[0], calls[0], mode)
+        tiles, report = _compiled(*problem, shares[0], calls[0], mode=mode)
         return [tiles], [[report]]
     compiled = _compiled_wide if mode.on_cpu else _compiled
     x64 = jnp.result_type(float) == np.float64
@@ -112,7 +115,7 @@ def run(
     def work(lengths: np.ndarray, tiles: Tile) -> tuple[Tile, Any]:
         # A new thread does not inherit JAX's local settings.
         with jax.enable_x64(x64):
-            return jax.block_until_ready(compiled(*problem, tiles, lengths, mode))
+            return jax.block_until_ready(compiled(*problem, tiles, lengths, mode=mode))
 
     reports = []
     hidden = True if len(calls) == 1 else None if progress is None else not progress

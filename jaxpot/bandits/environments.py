@@ -87,7 +87,7 @@ def _table(values: ArrayLike, name: str, axes: tuple[str, ...] = ("arms",)) -> A
     table = floats(values)
     if table.ndim < len(axes) or table.size == 0:
         raise ValueError(f"`{name}` must have shape (..., {', '.join(axes)}), not {table.shape}.")
-    return require(table, abs(table) < np.inf, f"`{name}` holds a NaN or an infinity.")
+    return require(table, (abs(table) < np.inf).all(), f"`{name}` holds a NaN or an infinity.")
 
 
 def _by_run(table: Array, instances: Instances) -> Float[Array, "arms #runs"]:
@@ -109,7 +109,7 @@ class Bernoulli(Oblivious):
 
     def __init__(self, means: ArrayLike) -> None:
         means = _table(means, "means")
-        inside = (means >= 0) & (means <= 1)
+        inside = ((means >= 0) & (means <= 1)).all()
         self.means = jnp.asarray(require(means, inside, "A Bernoulli mean is outside [0, 1]."))
 
     @property
@@ -130,7 +130,8 @@ class Gaussian(Oblivious):
 
     def __init__(self, means: ArrayLike, std: ArrayLike = 1.0) -> None:
         std = floats(std)
-        std = require(std, (std >= 0) & (std < np.inf), "`std` must be finite and at least 0.")
+        valid = ((std >= 0) & (std < np.inf)).all()
+        std = require(std, valid, "`std` must be finite and at least 0.")
         self.means, self.std = jnp.broadcast_arrays(_table(means, "means"), std)
 
     @property
@@ -161,7 +162,7 @@ class ConstrainedAdversary(Oblivious):
 
     def __init__(self, gaps: ArrayLike) -> None:
         gaps = _table(gaps, "gaps")
-        valid = (gaps.min(-1) == 0) & (gaps.max(-1) <= 1)
+        valid = ((gaps.min(-1) == 0) & (gaps.max(-1) <= 1)).all()
         message = "`gaps` must lie in [0, 1], with 0 for the best arm."
         self.gaps = jnp.asarray(require(gaps, valid, message))
 
@@ -195,13 +196,13 @@ class Replay(Oblivious):
     def shape(self) -> tuple[int, ...]:
         return *self.table.shape[:-2], self.table.shape[-1]
 
-    def within(self, t: ArrayLike) -> "Replay":
-        """Itself, if the table reaches round t."""
+    def reached(self, t: Any) -> Any:
+        """The round t, or an error if the table ends before it."""
         length = self.table.shape[-2]
-        return require(self, t <= length, f"The table of losses ends after {length} rounds.")  # pyright: ignore
+        return require(t, t <= length, f"The table of losses ends after {length} rounds.")
 
     def losses(self, state: None, t: Array, key: PRNGKeyArray) -> tuple[Array, Array]:
-        return Oblivious.losses(self.within(t), state, t, key)
+        return Oblivious.losses(self, state, self.reached(t), key)
 
     def source(self, instances: Instances) -> Source:
         def read(t: Array, bits: Array) -> tuple[PerArm, PerArm]:

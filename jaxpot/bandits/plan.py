@@ -15,9 +15,9 @@ _WORK_PER_CALL = {True: 2**28, False: 2**34}
 
 @dataclass(frozen=True)
 class Layout:
-    """Each of `shares` threads or devices works through `tiles` tiles of `width` runs."""
+    """On each device, `threads` threads each work through `tiles` tiles of `width` runs."""
 
-    shares: int
+    threads: int
     tiles: int
     width: int
 
@@ -26,20 +26,21 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def layout_for(lanes: int, arms: int, workers: int, on_cpu: bool) -> Layout:
+def layout_for(lanes: int, arms: int, devices: int, threads: int, on_cpu: bool) -> Layout:
     """On a CPU, tiles that fill the vector registers and stay in the cache. Elsewhere, one each.
 
     With many arms, or few runs, a tile is a lone run, and the vectors lie along its arms.
     """
-    each = math.ceil(lanes / workers)
+    threads = min(threads, lanes)
+    each = math.ceil(lanes / (devices * threads))
     if not on_cpu:
-        return Layout(workers, 1, each)
+        return Layout(threads, 1, each)
     # Lone runs round differently from vectors of them, so this must not depend on the workers.
     if arms > 640 or lanes <= (4 if arms <= 32 else 16):
-        return Layout(workers, each, 1)
+        return Layout(threads, each, 1)
     # LLVM unrolls a shorter loop than 32 instead of vectorising it.
     tiles = math.ceil(each / (128 if arms <= 32 else 64 if arms <= 256 else 48))
-    return Layout(workers, tiles, max(16 * math.ceil(each / tiles / 16), 32))
+    return Layout(threads, tiles, max(16 * math.ceil(each / tiles / 16), 32))
 
 
 def checkpoints_for(checkpoints: ArrayLike, rounds: int) -> Int[np.ndarray, " checkpoints"]:

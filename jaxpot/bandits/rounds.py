@@ -1,6 +1,5 @@
 """The rounds of a tile: a vector of runs that lies along the last axis of every array."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -50,13 +49,6 @@ def instance_shape(environment: Environment) -> tuple[int, ...]:
 
 def is_steady(environment: Environment) -> bool:
     return isinstance(environment, Oblivious) and environment.steady
-
-
-def run_keys(key: Array, environment: Environment, runs: int) -> UInt32[Array, "2 lanes"]:
-    """A key for each run of each instance, which does not depend on how many there are."""
-    lanes = jnp.arange(math.prod(instance_shape(environment)) * runs)
-    seed = jax.random.bits(key, (2,), jnp.uint32)
-    return jnp.stack(noise.threefry(seed, lanes // runs, lanes % runs))
 
 
 def as_key(words: UInt32[Array, " 2"]) -> Array:

@@ -6,17 +6,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.core import Tracer
 from jaxtyping import Array
 
-
-def is_traced(tree: Any) -> bool:
-    return any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(tree))
+from jaxpot.checks import is_traced
 
 
 def floats(value: Any) -> Array:
     """As an array of the default float type. Concrete values stay so, to be checked at once."""
-    library: Any = jnp if is_traced(value) else np
+    stays = is_traced(value) or (isinstance(value, jax.Array) and not value.is_fully_replicated)
+    library: Any = jnp if stays else np
     return library.asarray(value, jnp.result_type(float))
 
 

@@ -8,10 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
+from jaxpot.checks import is_traced
 from jaxpot.online import sampling
 from jaxpot.online.aggregators import FTRL, Tally
 from jaxpot.online.arms import PerArm, PerRun, indicator, stored
-from jaxpot.online.checks import count, floats, is_traced
+from jaxpot.online.checks import count, floats
 from jaxpot.online.estimators import ImportanceWeighted
 from jaxpot.online.parts import Aggregator, Estimator, Round, Schedule, Step
 from jaxpot.online.projection import is_plain, is_sparse, project

@@ -51,7 +51,8 @@ def project(round: Round, scores: PerArm, start: PerRun | None = None) -> tuple[
         return jnp.ones_like(scores), jnp.zeros_like(scores[0])
     if start is None or not is_plain(round.potential):
         return _from_scratch(round, scores)
-    return _from_start(round, scores, start)
+    # Under `shard_map`, the start must differ between devices if the scores do.
+    return _from_start(round, scores, start + jnp.zeros_like(scores[0]))
 
 
 def _from_scratch(round: Round, scores: PerArm) -> tuple[PerArm, PerRun]:

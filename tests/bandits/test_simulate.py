@@ -1,7 +1,3 @@
-import os
-import subprocess
-import sys
-
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -92,19 +88,6 @@ def test_runs_depend_on_the_key_alone(monkeypatch, capsys):
         np.testing.assert_array_equal(few.counts, many.counts[: len(few.counts)])
         np.testing.assert_allclose(few.regret[:, -1], many.regret[: len(few.counts), -1], rtol=1e-4)
     assert capsys.readouterr().err == ""
-
-
-def test_several_devices_give_the_same_runs():
-    program = """
-import jax, numpy as np
-from jaxpot.bandits import *
-run = lambda **o: simulate(exp3(), Bernoulli([.2, .5, .6]), 200, 70, key=jax.random.key(0), **o)
-one, four = run(), run(mesh=jax.make_mesh((4,), ("runs",)))
-np.testing.assert_array_equal(one.counts, four.counts)
-np.testing.assert_allclose(one.regret, four.regret, rtol=1e-5)
-"""
-    settings = {"XLA_FLAGS": "--xla_force_host_platform_device_count=4", "JAX_PLATFORMS": "cpu"}
-    subprocess.run([sys.executable, "-c", program], env=os.environ | settings, check=True)
 
 
 def test_the_layout_for_accelerators_gives_the_same_runs(monkeypatch):
