@@ -7,9 +7,12 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, ArrayLike, Int
 
+from jaxpot.online.arms import stored
 from jaxpot.online.projection import lowest_score
 from jaxpot.simplex import Potential
 from jaxpot.simplex.rows import require
+
+_FAR_BELOW = -1e30
 
 
 class MirrorDescentState(NamedTuple):
@@ -79,13 +82,21 @@ def mirror_descent(
         # The parameters have the last word, if something else has changed them.
         moved = jnp.any(abs(potential.psi(scores) - wide) > slack, axis, keepdims=True)
         scores = jnp.where(moved, potential.inverse(jnp.where(moved, wide, 0.5)), scores)
-        # A dense potential's exact 0 stays 0, though its gradient may be infinite.
+        # A dense potential's exact 0 ignores its gradient, which may be infinite.
         y = scores - (rate * jnp.where(scores > -jnp.inf, gradient, 0)).astype(scores.dtype)
         y -= jax.lax.stop_gradient(y.max(axis, keepdims=True))
+        if floor is not None:
+            # Minus infinity would mask the entry. A finite score lets its floor lift it.
+            y = jnp.where((y < _FAR_BELOW) & (jnp.asarray(floor) > 0), _FAR_BELOW, y)
         low = lowest_score(potential) if floor is None else potential.inverse(jnp.asarray(floor))
         high = None if cap is None else potential.inverse(jnp.asarray(cap))
         stepped, normalizer = potential._with_normalizer(y, **options)
-        return (stepped - wide).astype(p.dtype), jnp.clip(y + normalizer, low, high).astype(y.dtype)
+        change = (stepped - wide).astype(p.dtype)
+        if floor is not None:
+            # Rounded to nearest, a fall to a tiny floor would end at 0.
+            short = wide + stored(change) < floor
+            change += jnp.where(short, abs(change) * jnp.finfo(p.dtype).eps, 0)
+        return change, jnp.clip(y + normalizer, low, high).astype(y.dtype)
 
     @jax.jit
     def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, MirrorDescentState]:

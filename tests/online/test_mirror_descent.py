@@ -55,6 +55,22 @@ def test_an_underflowed_probability_comes_back():
     np.testing.assert_allclose(end, 0.5, atol=1e-4)
 
 
+@pytest.mark.parametrize("potential", [jp.Exponential(), jp.LogBarrier(), jp.Tsallis(0.7)])
+def test_an_exact_zero_rises_to_its_floor(potential):
+    optimizer = jp.mirror_descent(potential, 1.0, floor=jnp.array([0.1, 0, 0, 0]))
+    end = descend(optimizer, jnp.array([0, 0, 0.5, 0.5]), [jnp.array([-jnp.inf, -jnp.inf, 9, 9])])
+    np.testing.assert_allclose(end, [0.1, 0, 0.45, 0.45], rtol=1e-6)
+
+
+@pytest.mark.parametrize(("dtype", "floor"), [(jnp.float32, 1e-10), (jnp.bfloat16, 1e-4)])
+def test_rounding_does_not_break_through_the_floor(dtype, floor):
+    optimizer = jp.mirror_descent(jp.Exponential(), 1.0, floor=floor)
+    start, push = jnp.full(2, 0.5, dtype), jnp.array([99, 0], dtype)
+    assert floor <= descend(optimizer, start, [push])[0] <= jnp.finfo(dtype).eps
+    settled = float(descend(optimizer, start, [push] * 3)[0])
+    np.testing.assert_allclose(settled, floor, rtol=0.02)
+
+
 def test_it_follows_parameters_that_were_changed():
     optimizer = jp.mirror_descent(jp.Tsallis(0.5), 1.0)
     updates, _ = optimizer.update(jnp.zeros(2), optimizer.init(jnp.full(2, 0.5)), jnp.r_[0.9, 0.1])
