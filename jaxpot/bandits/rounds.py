@@ -13,7 +13,8 @@ from jaxpot.bandits import noise
 from jaxpot.bandits.environments import Environment, Instances, Oblivious
 from jaxpot.online import sampling
 from jaxpot.online.arms import PerArm, PerRun, Sum, indicator, least, stored, total
-from jaxpot.online.learner import INF, Belief, LearnerState
+from jaxpot.online.learner import INF, Belief, LearnerState, is_mixed
+from jaxpot.online.projection import is_plain
 
 
 class Runs(eqx.Module):
@@ -28,6 +29,7 @@ class Runs(eqx.Module):
     regret: Sum
     counts: Int[Array, "arms *runs"]
     losses_finite: Bool[Array, "*runs"]
+    always_mixed: Bool[Array, "*runs"]
 
 
 class Tile(eqx.Module):
@@ -99,6 +101,9 @@ def round_function(
             return LearnerState(rounds, horizon, belief)
 
         law = each_belief(lambda belief: learner.law(state(belief)))(runs.belief)
+        mixed = runs.always_mixed
+        if not is_plain(learner.potential):
+            mixed &= each_belief(lambda belief: is_mixed(learner, state(belief)))(runs.belief)
         chosen = sampling.draw(law, plays, own_bits)
         played = indicator(chosen, arms)
         belief = each_belief(lambda belief, *seen: learner.advance(state(belief), *seen).belief)(
@@ -115,7 +120,7 @@ def round_function(
             seen = (chosen[0], suffered[0]) if plays == 1 else (chosen, suffered)
             world = each_run(environment.update)(world, *seen)
         counts = jnp.where(played, runs.counts + 1, runs.counts)
-        runs = Runs(belief, world, runs.regret.add(regret), counts, finite)
+        runs = Runs(belief, world, runs.regret.add(regret), counts, finite, mixed)
         return runs, (chosen, suffered)
 
     return play

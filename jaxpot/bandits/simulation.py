@@ -17,7 +17,7 @@ from jaxpot.bandits.rounds import instance_shape, is_steady
 from jaxpot.bandits.spread import WHOLE, spread_for
 from jaxpot.checks import is_traced
 from jaxpot.online.checks import count
-from jaxpot.online.learner import INF, NOT_FINITE
+from jaxpot.online.learner import INF
 from jaxpot.online.schedules import Tuned
 from jaxpot.simplex.rows import require
 
@@ -98,7 +98,9 @@ def simulate(
             "checkpoints, or with `record=True` fewer rounds in each call."
         )
     if isinstance(origin, SimulationState):
-        played, tuned_for = _resumable(learner, environment, origin, (*shape, arms), rounds, horizon)
+        played, tuned_for = _resumable(
+            learner, environment, origin, (*shape, arms), rounds, horizon
+        )
         origin = spread.place(origin, spread.by_run)
     else:
         played, tuned_for = np.int32(0), origin.horizon
@@ -125,7 +127,9 @@ def simulate(
     shares = tiling.split(environment, origin, played, key, spread, layout)
     problem = learner, environment, tuned_for
     shares, reports = engine.run(problem, shares, calls, wanted, mode, traced, progress)
-    result, verdicts = tiling.join(learner, tuned_for, shares, reports, places, steps, marks, spread)
+    result, verdicts = tiling.join(
+        learner, tuned_for, shares, reports, places, steps, marks, spread
+    )
     if not is_traced(verdicts):
         return _checked(result, np.asarray(verdicts))
     # On each device, so that every process raises, and none is left waiting.
@@ -133,9 +137,10 @@ def simulate(
     return spread.on_each(_checked, (specs, WHOLE), specs)(result, verdicts)
 
 
-def _checked(result: Simulation, verdicts: Bool[Array | np.ndarray, " 2"]) -> Simulation:
-    message = "The environment gave a loss or mean that is NaN or infinite."
-    return require(require(result, verdicts[0], message), verdicts[1], NOT_FINITE)
+def _checked(result: Simulation, verdicts: Bool[Array | np.ndarray, " faults"]) -> Simulation:
+    for holds, message in zip(verdicts, tiling.FAULTS, strict=True):
+        result = require(result, holds, message)
+    return result
 
 
 @jax.jit

@@ -76,7 +76,9 @@ class Spread:
 
         def placed(x: Array) -> Array:
             if isinstance(self.mesh, Mesh) and not is_traced(x):
-                return jax.device_put(x, sharding)
+                # JAX cannot put a key on another process's devices, but `jit` can pass it there.
+                loose = jnp.issubdtype(x.dtype, jax.dtypes.prng_key) and not x.committed
+                return x if loose and spec == WHOLE else jax.device_put(x, sharding)
             typed = PartitionSpec(*(explicit if part else None for part in spec))
             return jax.sharding.reshard(x, NamedSharding(self.mesh, typed)) if explicit else x
 
@@ -112,7 +114,9 @@ class Spread:
         if self.axis is None:
             return own
         stretch = math.prod(self.block[self.axis :])
-        return (own // stretch * self.devices + lax.axis_index(self.names)) * stretch + own % stretch
+        return (
+            own // stretch * self.devices + lax.axis_index(self.names)
+        ) * stretch + own % stretch
 
     def gathered(self, x: Array) -> Array:
         """The block, from a value for each lane."""

@@ -16,7 +16,10 @@ from jaxpot.bandits.results import Simulation, SimulationState
 from jaxpot.bandits.rounds import Runs, Tile, as_key, is_steady
 from jaxpot.bandits.spread import WHOLE, Spread
 from jaxpot.online.arms import Sum
-from jaxpot.online.learner import INF, LearnerState, is_sound
+from jaxpot.online.learner import INF, NOT_FINITE, SPARSE, LearnerState, explores, is_sound
+
+# What `join` checks. In this order, because each fault may bring on those after it.
+FAULTS = "The environment gave a loss or mean that is NaN or infinite.", SPARSE, NOT_FINITE
 
 
 @eqx.filter_jit
@@ -44,8 +47,8 @@ def split(
             state = jax.vmap(lambda key: _started(environment, origin, key))(keys)
         else:
             state = jax.tree.map(lambda x: jax.lax.collapse(x, 0, len(spread.shape))[own], origin)
-        finite = jnp.ones(len(own), bool)
-        lanes = Runs(state.learner.belief, state.environment, state.regret, state.counts, finite)
+        ok = jnp.ones(len(own), bool)
+        lanes = Runs(state.learner.belief, state.environment, state.regret, state.counts, ok, ok)
         instances = own // spread.block[-1] if math.prod(spread.block[:-1]) > 1 else None
         lanes, keys, instances = jax.tree.map(
             tiled, (lanes, state.key if keys is None else keys, instances)
@@ -77,8 +80,8 @@ def join(
     steps: Int[np.ndarray, " rounds"] | None,
     marks: Int[np.ndarray, " checkpoints"],
     spread: Spread,
-) -> tuple[Simulation, Bool[Array, " 2"]]:
-    """The result, with whether every loss was finite and whether every learner is sound."""
+) -> tuple[Simulation, Bool[Array, " faults"]]:
+    """The result, and whether it is free of each of the `FAULTS`."""
 
     def joined(trees: list, axis: int) -> Any:
         return jax.tree.map(lambda *parts: jnp.concatenate(parts, axis), *trees)
@@ -102,7 +105,9 @@ def join(
         learners = LearnerState(jnp.full(lanes, rounds), jnp.full(lanes, horizon), runs.belief)
         state = SimulationState(learners, runs.environment, runs.regret, runs.counts, keys)
         sound = jax.vmap(lambda state: is_sound(learner, state))(learners).all()
-        verdicts = jnp.stack([runs.losses_finite.all(), sound & jnp.isfinite(regret).all()])
+        sound &= jnp.isfinite(regret).all()
+        explored = explores(learner, runs.always_mixed.all())
+        verdicts = jnp.stack([runs.losses_finite.all(), explored, sound])
         regret, *rest = jax.tree.map(spread.gathered, (regret, state, arms, losses))
         return Simulation(regret, rounds - marks[-1] + marks, *rest), spread.everywhere(verdicts)
 

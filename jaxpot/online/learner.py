@@ -27,9 +27,10 @@ NOT_FINITE = (
     "The learner's probabilities are not finite. Either a schedule gave a learning rate below 0, "
     "a mix outside [0, 1] or NaN, or the losses are so large that their estimates overflow."
 )
-_SPARSE = (
+SPARSE = (
     "A sparse potential gives some arms probability 0, and with bandit feedback they would never "
-    "be seen again. Explore with `mix` or `floor`, or use `estimator=FullInformation()`."
+    "be seen again. Explore with a `floor` or a `mix` that stays above 0 in every round, or use "
+    "`estimator=FullInformation()`."
 )
 
 
@@ -118,8 +119,8 @@ class INF(eqx.Module):
         if self.floor is not None:
             fits = self.floor.ndim == 0 and (self.floor >= 0) & (self.floor <= self.plays / arms)
             learner = require(self, fits, "`floor` must be one number from 0 to plays / arms.")
-        state, explores, finite = _init(learner, arms, None if horizon is None else floats(horizon))
-        return require(require(state, explores, _SPARSE), finite, NOT_FINITE)
+        state, explored, finite = _init(learner, arms, None if horizon is None else floats(horizon))
+        return require(require(state, explored, SPARSE), finite, NOT_FINITE)
 
     def probabilities(self, state: LearnerState) -> Float[Array, " arms"]:
         """The chance that each arm is played in the next round, with the mix. They sum to m."""
@@ -148,6 +149,7 @@ class INF(eqx.Module):
         messages = (
             "A loss is NaN or infinite.",
             f"`arm` must hold distinct arms from 0 to {arms - 1}, each of probability above 0.",
+            SPARSE,
             NOT_FINITE,
         )
         verdicts = valid if is_traced(valid) else np.asarray(valid)
@@ -251,10 +253,11 @@ def _init(learner: INF, arms: int, horizon: Array | None) -> tuple[LearnerState,
     # Arrays of a definite type, so that the state's type is the same after every round.
     parts = jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), parts)
     state = learner._state(rounds, horizon, arms, parts, jnp.zeros(()))
-    floor = 0 if learner.floor is None else learner.floor
-    explores = learner.estimator.sees_all | (learner._mix(parts[2], round) != 0) | (floor > 0)
-    explores |= jnp.logical_not(is_sparse(learner.potential))
-    return state, explores, jnp.isfinite(learner.law(state)).all()
+    return (
+        state,
+        explores(learner, is_mixed(learner, state)),
+        jnp.isfinite(learner.law(state)).all(),
+    )
 
 
 _law = eqx.filter_jit(INF.law)
@@ -275,8 +278,23 @@ def _update(learner: INF, state: LearnerState, arm: Any, loss: Array) -> tuple[L
         played = indicator(arm.reshape(-1), state.arms)
         losses = loss if arm.ndim == 0 else jnp.zeros(state.arms).at[arm].set(loss)
         possible = jnp.sum(played & (learner.law(state) > 0)) == learner.plays
+    explored = explores(learner, is_mixed(learner, state))
     state = learner.advance(state, played, losses)
-    return state, jnp.array([jnp.isfinite(loss).all(), possible, is_sound(learner, state)])
+    finite = jnp.isfinite(loss).all()
+    return state, jnp.array([finite, possible, explored, is_sound(learner, state)])
+
+
+def is_mixed(learner: INF, state: LearnerState) -> Bool[Array, "*#runs"]:
+    """Whether the next round has any uniform play."""
+    round = learner._round(state.rounds, state.horizon, state.arms)
+    return learner._mix(state.belief.mix, round) != 0
+
+
+def explores(learner: INF, mixed: Bool[Array, ""]) -> Bool[Array, ""]:
+    """Whether the learner can see the loss of every arm."""
+    floor = 0 if learner.floor is None else learner.floor
+    dense = jnp.logical_not(is_sparse(learner.potential))
+    return mixed | learner.estimator.sees_all | (floor > 0) | dense
 
 
 def is_sound(learner: INF, state: LearnerState) -> Bool[Array, ""]:

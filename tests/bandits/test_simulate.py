@@ -189,6 +189,16 @@ def test_several_plays_stay_normalised_under_huge_losses():
     np.testing.assert_allclose(result.state.learner.belief.probabilities.sum(-1), 2, atol=1e-5)
 
 
+def test_a_sparse_learner_needs_its_mix_in_every_round():
+    def mix(count):
+        return jnp.where(count == 50, 0, 0.1)
+
+    learner = INF(jp.Tsallis(2.0), 0.1, mix=mix)
+    assert simulate(learner, Bernoulli(MEANS), 50, key=KEY, checkpoints=1).counts.sum() == 50
+    with pytest.raises(ValueError, match="stays above 0"):
+        simulate(learner, Bernoulli(MEANS), 60, key=KEY, checkpoints=1)
+
+
 def test_the_hash_is_threefry():
     key, counter = jnp.uint32([123, 2**31 + 5]), jnp.uint32([7, 2**32 - 1])
     np.testing.assert_array_equal(noise.threefry(key, *counter), threefry_2x32(key, counter))

@@ -88,6 +88,13 @@ def test_with_no_choice_every_arm_is_played(learner):
     np.testing.assert_array_equal(learner.probabilities(learner.update(state, arm, losses)), 1)
 
 
+def test_a_sparse_learner_stops_when_its_mix_runs_out():
+    learner = INF(jp.Tsallis(2.0), 0.1, mix=optax.linear_schedule(0.5, 0.0, 4))
+    state = play(learner, learner.init(3), range(4))
+    with pytest.raises(ValueError, match="stays above 0"):
+        play(learner, state, [4])
+
+
 def first_update(learner, arm, loss):
     return learner.update(learner.init(3), arm, loss)
 
