@@ -1,4 +1,4 @@
-"""A progress bar for loops that run inside compiled code."""
+"""Progress bars, for loops in Python and for those inside compiled code."""
 
 import functools
 import sys
@@ -15,6 +15,12 @@ def on_terminal() -> bool:
     return sys.stderr is not None and sys.stderr.isatty()
 
 
+def bar(total: int, unit: str, shown: bool | None = None) -> tqdm:
+    """A bar that appears after a second, by default on a terminal only, and leaves no trace."""
+    hidden = not (on_terminal() if shown is None else shown)
+    return tqdm(total=total, unit=unit, unit_scale=True, delay=1, leave=False, disable=hidden)
+
+
 def report(
     unit: str, done: Int[Array, ""], total: ArrayLike, finished: ArrayLike
 ) -> Int[Array, ""]:
@@ -28,11 +34,9 @@ def _show(unit: str, done: np.ndarray, total: np.ndarray, finished: np.ndarray) 
     done, furthest = np.asarray(done), int(np.max(np.asarray(done)))
     if unit in _bars and furthest < _bars[unit].n:
         _bars.pop(unit).close()
-    if (bar := _bars.get(unit)) is None:
-        bar = _bars[unit] = tqdm(
-            total=int(np.max(np.asarray(total))), unit=unit, delay=1, leave=False
-        )
-    bar.update(furthest - bar.n)
+    if (shown := _bars.get(unit)) is None:
+        shown = _bars[unit] = bar(int(np.max(np.asarray(total))), unit, shown=True)
+    shown.update(furthest - shown.n)
     if np.all(np.asarray(finished)):
-        _bars.pop(unit, bar).close()
+        _bars.pop(unit, shown).close()
     return done

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, Int
-from tqdm.auto import tqdm
 
+from jaxpot import progress
 from jaxpot.bandits.environments import Environment
 from jaxpot.bandits.kernel import in_one_kernel
 from jaxpot.bandits.rounds import Runs, Tile, regret_of, round_function
@@ -103,7 +103,7 @@ def run(
     wanted: np.ndarray,
     mode: Mode,
     traced: bool,
-    progress: bool | None,
+    shown: bool | None,
 ) -> tuple[list[Tile], list[list[Any]]]:
     """Make the calls on every share. Return the shares, and their reports from `wanted` calls."""
     if traced:
@@ -118,15 +118,14 @@ def run(
             return jax.block_until_ready(compiled(*problem, tiles, lengths, mode=mode))
 
     reports = []
-    hidden = True if len(calls) == 1 else None if progress is None else not progress
-    bar = tqdm(total=int(calls.sum()), unit=" rounds", unit_scale=True, delay=1, disable=hidden)
+    bar = progress.bar(int(calls.sum()), " rounds", len(calls) > 1 and shown)
     # XLA does not spread such small operations over cores, but it runs calls side by side.
     with bar, ThreadPoolExecutor(len(shares)) as threads:
         each = threads.map if len(shares) > 1 else map
-        for lengths, keep in zip(calls, wanted, strict=True):
+        for lengths, is_wanted in zip(calls, wanted, strict=True):
             results = list(each(functools.partial(work, lengths), shares))
             shares = [tiles for tiles, _ in results]
-            if keep:
+            if is_wanted:
                 reports.append([report for _, report in results])
             bar.update(int(lengths.sum()))
     return shares, reports

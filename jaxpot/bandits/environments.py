@@ -13,8 +13,10 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, UInt32
 
-from jaxpot.online.arms import PerArm, stored
+from jaxpot.barrier import keep
+from jaxpot.online.arms import PerArm
 from jaxpot.online.checks import floats
+from jaxpot.online.printing import Brief
 from jaxpot.simplex.rows import require
 
 Instances = Int[Array, " runs"] | None
@@ -24,7 +26,7 @@ Source = Callable[[Array, UInt32[Array, "#arms *runs"]], tuple[PerArm, PerArm]]
 _PHASE_STARTS = np.array([math.ceil(Fraction(8, 5) ** phase) for phase in range(46)], np.int32)
 
 
-class Environment(eqx.Module):
+class Environment(Brief):
     """A source of losses. Subclass it for one run, with `arms` and `losses`.
 
     One that reacts to past plays keeps a state, through `init` and `update`.
@@ -61,7 +63,7 @@ class Oblivious(Environment):
     """A built-in environment: it ignores the plays, and may hold a batch of problem instances."""
 
     # Whether the means of the arms keep their differences, so that the best arms never change.
-    steady: ClassVar[bool] = True
+    _steady: ClassVar[bool] = True
 
     @property
     @abc.abstractmethod
@@ -69,17 +71,18 @@ class Oblivious(Environment):
         """The axes of the instances, and last the arms."""
 
     @abc.abstractmethod
-    def source(self, instances: Instances) -> Source:
+    def _source(self, instances: Instances) -> Source:
         """The losses for a vector of runs, given the instance of each if there are several."""
 
     @property
     def arms(self) -> int:  # pyright: ignore[reportIncompatibleVariableOverride]
+        """The number of arms."""
         return self.shape[-1]
 
     def losses(self, state: None, t: Array, key: PRNGKeyArray) -> tuple[Array, Array]:
         instances = jnp.arange(math.prod(self.shape[:-1]))
         bits = jax.random.bits(key, (self.arms, len(instances)), jnp.uint32)
-        losses, means = self.source(instances)(jnp.asarray(t), bits)
+        losses, means = self._source(instances)(jnp.asarray(t), bits)
         return losses.T.reshape(self.shape), means.T.reshape(self.shape)
 
 
@@ -103,7 +106,11 @@ def _coin(means: PerArm, bits: Array) -> PerArm:
 
 @final
 class Bernoulli(Oblivious):
-    """Each loss is 1 with probability `means`, of shape (*instances, arms), and otherwise 0."""
+    """Each loss is 1 with probability `means`, of shape (*instances, arms), and otherwise 0.
+
+    >>> jp.bandits.Bernoulli([0.2, 0.8])
+    Bernoulli(means=[0.2, 0.8])
+    """
 
     means: Array
 
@@ -116,14 +123,18 @@ class Bernoulli(Oblivious):
     def shape(self) -> tuple[int, ...]:
         return self.means.shape
 
-    def source(self, instances: Instances) -> Source:
+    def _source(self, instances: Instances) -> Source:
         means = _by_run(self.means, instances)
         return lambda t, bits: (_coin(means, bits), means)
 
 
 @final
 class Gaussian(Oblivious):
-    """Normal losses, never clipped. `means` and `std` broadcast to (*instances, arms)."""
+    """Normal losses, never clipped. `means` and `std` broadcast to (*instances, arms).
+
+    >>> jp.bandits.Gaussian([0.0, 1.0], std=0.5)
+    Gaussian(means=[0, 1], std=[0.5, 0.5])
+    """
 
     means: Array
     std: Array
@@ -138,24 +149,29 @@ class Gaussian(Oblivious):
     def shape(self) -> tuple[int, ...]:
         return self.means.shape
 
-    def source(self, instances: Instances) -> Source:
+    def _source(self, instances: Instances) -> Source:
         means, std = _by_run(self.means, instances), _by_run(self.std, instances)
 
         def draw(t: Array, bits: Array) -> tuple[PerArm, PerArm]:
             # Odd multiples of 2^-24 in (-1, 1): symmetric, and exact in float32.
             odd = lax.bitcast_convert_type(bits, jnp.int32) >> 7 | 1
             normal = math.sqrt(2) * lax.erf_inv(odd.astype(means.dtype) * 2.0**-24)
-            return means + std * stored(normal), means
+            return means + std * keep(normal), means
 
         return draw
 
 
 @final
 class ConstrainedAdversary(Oblivious):
-    """Bernoulli losses whose means keep the `gaps`, of shape (*instances, arms), but move together.
+    r"""Bernoulli losses whose means keep the `gaps`, of shape (*instances, arms), as they move.
 
-    The best arm's mean is 0 in even phases and 1 - max(gaps) in odd ones. Phase j, from 0, starts
-    at round ceil(1.6^j).
+    The best arm's mean is 0 in even phases and $1 - \max(\text{gaps})$ in odd ones. Phase $j$, from
+    0, starts at round $\lceil 1.6^j \rceil$.
+
+    >>> adversary = jp.bandits.ConstrainedAdversary([0.0, 0.25])
+    >>> losses, means = adversary.losses(None, 2, jax.random.key(0))
+    >>> print(means)
+    [0.75 1.  ]
     """
 
     gaps: Array
@@ -170,12 +186,12 @@ class ConstrainedAdversary(Oblivious):
     def shape(self) -> tuple[int, ...]:
         return self.gaps.shape
 
-    def source(self, instances: Instances) -> Source:
+    def _source(self, instances: Instances) -> Source:
         gaps = _by_run(self.gaps, instances)
         room = 1 - gaps.max(0)
 
         def draw(t: Array, bits: Array) -> tuple[PerArm, PerArm]:
-            odd = stored(sum(t >= start for start in _PHASE_STARTS[1:]) % 2 == 1)
+            odd = keep(sum(t >= start for start in _PHASE_STARTS[1:]) % 2 == 1)
             means = gaps + jnp.where(odd, room, 0)
             return _coin(means, bits), means
 
@@ -184,9 +200,14 @@ class ConstrainedAdversary(Oblivious):
 
 @final
 class Replay(Oblivious):
-    """Losses read from a `table` of shape (*instances, rounds, arms)."""
+    """Losses read from a `table` of shape (*instances, rounds, arms).
 
-    steady: ClassVar[bool] = False
+    >>> losses, means = jp.bandits.Replay([[0, 1], [0.5, 0.25]]).losses(None, 2, jax.random.key(0))
+    >>> print(losses)
+    [0.5  0.25]
+    """
+
+    _steady: ClassVar[bool] = False
     table: Array
 
     def __init__(self, table: ArrayLike) -> None:
@@ -196,20 +217,20 @@ class Replay(Oblivious):
     def shape(self) -> tuple[int, ...]:
         return *self.table.shape[:-2], self.table.shape[-1]
 
-    def reached(self, t: Any) -> Any:
+    def _reached(self, t: Any) -> Any:
         """The round t, or an error if the table ends before it."""
         length = self.table.shape[-2]
         return require(t, t <= length, f"The table of losses ends after {length} rounds.")
 
     def losses(self, state: None, t: Array, key: PRNGKeyArray) -> tuple[Array, Array]:
-        return Oblivious.losses(self, state, self.reached(t), key)
+        return Oblivious.losses(self, state, self._reached(t), key)
 
-    def source(self, instances: Instances) -> Source:
+    def _source(self, instances: Instances) -> Source:
         def read(t: Array, bits: Array) -> tuple[PerArm, PerArm]:
             if instances is None:
                 row = lax.dynamic_index_in_dim(self.table, t - 1, -2, keepdims=False).reshape(-1, 1)
             else:
                 row = self.table.reshape(-1, *self.table.shape[-2:])[instances, t - 1].T
-            return stored((row, row))
+            return keep((row, row))
 
         return read

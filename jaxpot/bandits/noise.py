@@ -3,7 +3,8 @@
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, UInt32
 
-from jaxpot.online.arms import numbered, stored
+from jaxpot.barrier import keep
+from jaxpot.online.arms import numbered
 
 _ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
 
@@ -24,4 +25,4 @@ def threefry(
 
 def words(key: UInt32[Array, "2 *runs"], t: Array, count: int) -> UInt32[Array, "count *runs"]:
     """Independent random words for round t."""
-    return stored(threefry(key, t, numbered(count, key.shape[1:], jnp.uint32))[0])
+    return keep(threefry(key, t, numbered(count, key.shape[1:], jnp.uint32))[0])

@@ -2,14 +2,14 @@
 
 from typing import Any
 
-import equinox as eqx
 from jaxtyping import Array, Float, Int, UInt32
 
 from jaxpot.online.arms import Sum
 from jaxpot.online.learner import LearnerState
+from jaxpot.online.printing import Brief
 
 
-class SimulationState(eqx.Module):
+class SimulationState(Brief):
     """Where a simulation stopped. Every leaf is an array that starts with (*instances, runs).
 
     Attributes:
@@ -26,8 +26,11 @@ class SimulationState(eqx.Module):
     counts: Int[Array, "*instances runs arms"]
     key: UInt32[Array, "*instances runs 2"]
 
+    def _shown(self) -> dict[str, Any]:
+        return {"learner": self.learner, "counts": self.counts}
 
-class Simulation(eqx.Module):
+
+class Simulation(Brief):
     """The result of `simulate`.
 
     Attributes:
@@ -37,6 +40,10 @@ class Simulation(eqx.Module):
         arms: with `record=True`, the arm played in each round of this call, (*instances, runs,
             rounds). With several plays, there is a last axis for those.
         losses: with `record=True`, the losses of those arms.
+
+    >>> arms = jp.bandits.Bernoulli([0.2, 0.8])
+    >>> jp.bandits.simulate(jp.bandits.exp3(), arms, 500, 32, key=jax.random.key(0))
+    Simulation(regret=f32[32,100], checkpoints=[5, 10, ..., 495, 500], counts=i32[32,2])
     """
 
     regret: Float[Array, "*instances runs checkpoints"]
@@ -49,3 +56,7 @@ class Simulation(eqx.Module):
     def counts(self) -> Int[Array, "*instances runs arms"]:
         """How often each arm was played, (*instances, runs, arms)."""
         return self.state.counts
+
+    def _shown(self) -> dict[str, Any]:
+        shown = {"regret": self.regret, "checkpoints": self.checkpoints, "counts": self.counts}
+        return shown if self.arms is None else shown | {"arms": self.arms, "losses": self.losses}

@@ -11,8 +11,9 @@ from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from jaxpot.bandits import noise
 from jaxpot.bandits.environments import Environment, Instances, Oblivious
+from jaxpot.barrier import keep
 from jaxpot.online import sampling
-from jaxpot.online.arms import PerArm, PerRun, Sum, indicator, least, stored, total
+from jaxpot.online.arms import PerArm, PerRun, Sum, indicator, least, total
 from jaxpot.online.learner import INF, Belief, LearnerState, is_mixed
 from jaxpot.online.projection import is_plain
 
@@ -50,7 +51,7 @@ def instance_shape(environment: Environment) -> tuple[int, ...]:
 
 
 def is_steady(environment: Environment) -> bool:
-    return isinstance(environment, Oblivious) and environment.steady
+    return isinstance(environment, Oblivious) and environment._steady
 
 
 def as_key(words: UInt32[Array, " 2"]) -> Array:
@@ -75,9 +76,9 @@ def round_function(
         return jax.vmap(function, in_axes=-1, out_axes=-1)
 
     def each_belief(function: Callable) -> Callable:
-        return function if learner.broadcasts else each_run(function)
+        return function if learner._broadcasts else each_run(function)
 
-    source = environment.source(tile.instances) if isinstance(environment, Oblivious) else None
+    source = environment._source(tile.instances) if isinstance(environment, Oblivious) else None
     # Where only one loss is ever seen, all arms can share one random word.
     words = 2 if source is None else arms if learner.estimator.sees_all or plays > 1 else 1
     costs = None
@@ -86,7 +87,7 @@ def round_function(
 
     def play(runs: Runs, rounds: Array) -> tuple[Runs, Played]:
         t, finite = rounds + 1, runs.losses_finite
-        own_bits = stored(noise.threefry(tile.key, t, 2**31))
+        own_bits = keep(noise.threefry(tile.key, t, 2**31))
         loss_bits = noise.words(tile.key, t, words)
         if source is None:
             losses, means = each_run(lambda state, bits: _losses(environment, state, t, bits))(
@@ -100,13 +101,13 @@ def round_function(
         def state(belief: Belief) -> LearnerState:
             return LearnerState(rounds, horizon, belief)
 
-        law = each_belief(lambda belief: learner.law(state(belief)))(runs.belief)
+        law = each_belief(lambda belief: learner._law(state(belief)))(runs.belief)
         mixed = runs.always_mixed
         if not is_plain(learner.potential):
             mixed &= each_belief(lambda belief: is_mixed(learner, state(belief)))(runs.belief)
         chosen = sampling.draw(law, plays, own_bits)
         played = indicator(chosen, arms)
-        belief = each_belief(lambda belief, *seen: learner.advance(state(belief), *seen).belief)(
+        belief = each_belief(lambda belief, *seen: learner._advance(state(belief), *seen).belief)(
             runs.belief, played, losses
         )
         if costs is None:

@@ -41,9 +41,9 @@ def simulate(
 ) -> Simulation:
     r"""Play independent runs, and report their pseudo-regret.
 
-    That is $\sum_t \langle w_t, \mu_t \rangle - \min_i \sum_t \mu_{t,i}$, for the sampling laws w
-    and the mean losses $\mu$. With m plays, the comparison is with the best m arms. It works under
-    `jit` and `vmap`, and with full information under `grad`.
+    That is $\sum_t \langle w_t, \mu_t \rangle - \min_i \sum_t \mu_{t,i}$, for the sampling laws
+    $w$ and the mean losses $\mu$. With $m$ plays, the comparison is with the best $m$ arms. It
+    works under `jit` and `vmap`, and with full information under `grad`.
 
     Args:
         learner: a preset such as `tsallis_inf()`, or any `INF`.
@@ -59,6 +59,9 @@ def simulate(
         mesh: devices to share the runs between. By default those that hold `state`, or for a
             call that is not traced, those of `jax.set_mesh`.
         progress: whether a long call shows a bar; by default, on a terminal.
+
+    Returns:
+        A `Simulation`, whose `regret` has shape (*instances, runs, checkpoints).
 
     >>> arms = jp.bandits.Bernoulli([0.2, 0.8])
     >>> result = jp.bandits.simulate(jp.bandits.exp3(), arms, 500, 32, key=jax.random.key(0))
@@ -105,7 +108,7 @@ def simulate(
     else:
         played, tuned_for = np.int32(0), origin.horizon
     if isinstance(environment, Replay):
-        played = environment.reached(played + rounds) - rounds
+        played = environment._reached(played + rounds) - rounds
     environment = spread.place(environment, spread.by_instance)
     learner, key, played, tuned_for = spread.place((learner, key, played, tuned_for), WHOLE)
 

@@ -42,7 +42,12 @@ class Tally(NamedTuple):
 
 @final
 class FTRL(Aggregator):
-    r"""Follow the regularised leader: the scores are $-\eta_t \sum_{s<t} \hat\ell_s$."""
+    r"""Follow the regularised leader: the scores are $-\eta_t \sum_{s<t} \hat\ell_s$.
+
+    >>> learner = jp.bandits.INF(jp.Exponential(), 0.5, aggregator=jp.bandits.FTRL())
+    >>> learner.update(learner.init(arms=2), arm=1, loss=1.0)
+    LearnerState(rounds=1, probabilities=[0.7311, 0.2689])
+    """
 
     broadcasts: ClassVar[bool] = True
 
@@ -62,6 +67,10 @@ class OMD(Aggregator):
 
     With `lazy=True` they are $-\sum_{s<t} \eta_s \hat\ell_s$. The two differ only where a
     probability is clipped: at a floor, at 1 with several plays, or at 0 by a sparse potential.
+
+    >>> learner = jp.bandits.INF(jp.Exponential(), 0.5, aggregator=jp.bandits.OMD(), floor=0.3)
+    >>> learner.update(learner.init(arms=2), arm=1, loss=1.0)
+    LearnerState(rounds=1, probabilities=[0.7, 0.3])
     """
 
     broadcasts: ClassVar[bool] = True

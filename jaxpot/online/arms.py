@@ -13,14 +13,13 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
+from jaxpot.barrier import keep
+
 PerArm = Float[Array, "arms *runs"]
 PerRun = Float[Array, "*runs"]
 
 # The most rows that one kernel reads. More arms take more levels, so compiling stays quick.
 UNROLLED = 16
-
-# Stores a value, which XLA would otherwise compute again in every kernel that reads it.
-stored = lax.optimization_barrier
 
 
 def block_count(arms: int) -> int:
@@ -41,20 +40,20 @@ def _fold(combine: Callable, x: Shaped[Array, "arms *runs"]) -> Shaped[Array, "*
     blocks = block_count(len(x))
     size = len(x) // blocks
     folded = _pairwise(combine, [x[i * size : (i + 1) * size] for i in range(blocks)])
-    return _pairwise(combine, [*x[blocks * size :], _fold(combine, stored(folded))])
+    return _pairwise(combine, [*x[blocks * size :], _fold(combine, keep(folded))])
 
 
 def total(x: Shaped[Array, "arms *runs"]) -> Shaped[Array, "*runs"]:
-    return stored(_fold(jnp.add, x))
+    return keep(_fold(jnp.add, x))
 
 
 def greatest(x: PerArm) -> PerRun:
     # One instruction, where `jnp.maximum` spends several on passing NaN along.
-    return stored(_fold(lambda a, b: jnp.where(a > b, a, b), x))
+    return keep(_fold(lambda a, b: jnp.where(a > b, a, b), x))
 
 
 def least(x: PerArm) -> PerRun:
-    return stored(_fold(lambda a, b: jnp.where(a < b, a, b), x))
+    return keep(_fold(lambda a, b: jnp.where(a < b, a, b), x))
 
 
 def numbered(count: int, runs: tuple[int, ...], dtype: DTypeLike = jnp.int32) -> Array:

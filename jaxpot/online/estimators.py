@@ -4,7 +4,7 @@ from typing import ClassVar, final
 
 import equinox as eqx
 import jax.numpy as jnp
-from jaxtyping import ArrayLike
+from jaxtyping import Array, ArrayLike
 
 from jaxpot.online.arms import PerArm
 from jaxpot.online.checks import floats
@@ -17,9 +17,19 @@ def _weighted(step: Step, losses: PerArm, law: PerArm) -> PerArm:
     return jnp.where(step.observed, losses, 0) / jnp.where(step.observed, law, 1)
 
 
+def _ratio(value: ArrayLike) -> Array:
+    ratio = floats(value)
+    return require(ratio, ratio.ndim == 0 and ratio >= 0, "`ratio` must be one number, at least 0.")
+
+
 @final
 class FullInformation(Estimator):
-    """The learner sees the loss of every arm."""
+    r"""The learner sees the loss of every arm: $\hat\ell = \ell$.
+
+    >>> learner = jp.bandits.INF(jp.Exponential(), 0.5, estimator=jp.bandits.FullInformation())
+    >>> learner.update(learner.init(arms=2), arm=None, loss=[0.0, 1.0])
+    LearnerState(rounds=1, probabilities=[0.6225, 0.3775])
+    """
 
     broadcasts: ClassVar[bool] = True
     sees_all: ClassVar[bool] = True
@@ -30,7 +40,14 @@ class FullInformation(Estimator):
 
 @final
 class ImportanceWeighted(Estimator):
-    r"""The unbiased estimate $1_i \ell_i / w_i$."""
+    r"""The unbiased estimate $1_i \ell_i / w_i$, the default.
+
+    Here $w$ is the sampling law, and $1_i$ says whether arm $i$ was drawn.
+
+    >>> learner = jp.bandits.INF(jp.Exponential(), 0.5, estimator=jp.bandits.ImportanceWeighted())
+    >>> learner.update(learner.init(arms=2), arm=1, loss=1.0)
+    LearnerState(rounds=1, probabilities=[0.7311, 0.2689])
+    """
 
     broadcasts: ClassVar[bool] = True
 
@@ -40,17 +57,18 @@ class ImportanceWeighted(Estimator):
 
 @final
 class ImplicitExploration(Estimator):
-    r"""The estimate $1_i \ell_i / (w_i + \beta_t)$, where $\beta_t$ is `ratio` times the rate."""
+    r"""The estimate $1_i \ell_i / (w_i + \beta_t)$, where $\beta_t$ is `ratio` times the rate.
+
+    >>> learner = jp.bandits.INF(jp.Exponential(), 0.5, estimator=jp.bandits.ImplicitExploration())
+    >>> learner.update(learner.init(arms=2), arm=1, loss=1.0)
+    LearnerState(rounds=1, probabilities=[0.6608, 0.3392])
+    """
 
     broadcasts: ClassVar[bool] = True
-    ratio: ArrayLike = eqx.field(default=0.5, converter=lambda ratio: _ratio(floats(ratio)))
+    ratio: ArrayLike = eqx.field(default=0.5, converter=_ratio)
 
     def estimate(self, step: Step) -> PerArm:
         return _weighted(step, step.losses, step.law + self.ratio * step.rate)
-
-
-def _ratio(ratio: PerArm) -> PerArm:
-    return require(ratio, ratio.ndim == 0 and ratio >= 0, "`ratio` must be one number, at least 0.")
 
 
 @final
@@ -58,6 +76,10 @@ class ReducedVariance(Estimator):
     r"""The unbiased estimate $b_i + 1_i (\ell_i - b_i) / w_i$, for losses in [0, 1].
 
     The baseline $b_i$ is 1/2 where $w_i \ge \eta_t^2$, and 0 elsewhere.
+
+    >>> learner = jp.bandits.INF(jp.Exponential(), 0.5, estimator=jp.bandits.ReducedVariance())
+    >>> learner.update(learner.init(arms=2), arm=1, loss=1.0)
+    LearnerState(rounds=1, probabilities=[0.6225, 0.3775])
     """
 
     broadcasts: ClassVar[bool] = True

@@ -8,13 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
+from jaxpot.barrier import keep
 from jaxpot.checks import is_traced
 from jaxpot.online import sampling
 from jaxpot.online.aggregators import FTRL, Tally
-from jaxpot.online.arms import PerArm, PerRun, indicator, stored
+from jaxpot.online.arms import PerArm, PerRun, indicator
 from jaxpot.online.checks import count, floats
 from jaxpot.online.estimators import ImportanceWeighted
 from jaxpot.online.parts import Aggregator, Estimator, Round, Schedule, Step
+from jaxpot.online.printing import Brief
 from jaxpot.online.projection import is_plain, is_sparse, project
 from jaxpot.online.schedules import ScheduleLike, as_schedule
 from jaxpot.simplex import Potential
@@ -44,8 +46,17 @@ class Belief(eqx.Module):
     normalizer: PerRun
 
 
-class LearnerState(eqx.Module):
-    """A learner after `rounds` rounds. Every leaf is an array, so equinox can save it."""
+class LearnerState(Brief):
+    """What a learner has learnt. Every leaf is an array, so equinox can save it.
+
+    Attributes:
+        rounds: how many rounds it has played.
+        horizon: how many it is tuned for, if that was given.
+        belief: the states of its parts, and its probabilities before the mix.
+
+    >>> jp.bandits.exp3().init(arms=4)
+    LearnerState(rounds=0, probabilities=[0.25, 0.25, 0.25, 0.25])
+    """
 
     rounds: Int[Array, ""]
     horizon: Float[Array, ""] | None
@@ -53,24 +64,28 @@ class LearnerState(eqx.Module):
 
     @property
     def arms(self) -> int:
+        """The number of arms of one run's state."""
         return len(self.belief.probabilities)
+
+    def _shown(self) -> dict[str, Any]:
+        return {"rounds": self.rounds, "probabilities": self.belief.probabilities}
 
 
 @final
-class INF(eqx.Module):
+class INF(Brief):
     r"""The implicitly normalised forecaster, for any potential.
 
-    In round t the aggregator gives scores y, the potential gives $p = \psi(y + \lambda)$, arms are
-    drawn from $w = (1 - \gamma_t) p + \gamma_t m / K$, and the estimator turns what was seen into
-    the losses that the aggregator takes in.
+    In round $t$ the aggregator gives scores $y$, the potential gives $p = \psi(y + \lambda)$, arms
+    are drawn from $w = (1 - \gamma_t) p + \gamma_t m / K$, and the estimator turns what was seen
+    into the losses that the aggregator takes in.
 
     Args:
         potential: any `Potential`.
-        learning_rate: a number, an optax schedule (which sees t - 1), or a `Schedule`.
+        learning_rate: a number, an optax schedule (which sees $t - 1$), or a `Schedule`.
         aggregator: `FTRL()`, the default, `OMD()`, `OMD(lazy=True)` or your own `Aggregator`.
         estimator: `ImportanceWeighted()`, the default, or another `Estimator`.
         mix: the share $\gamma_t$ of uniform play, in any form that `learning_rate` takes.
-        plays: the number m of distinct arms played in a round.
+        plays: the number $m$ of distinct arms played in a round.
         floor: a least value for every $p_i$.
 
     >>> learner = jp.bandits.INF(jp.Exponential(), learning_rate=0.5)
@@ -84,8 +99,8 @@ class INF(eqx.Module):
     aggregator: Aggregator
     estimator: Estimator
     mix: Schedule | None
-    plays: int = eqx.field(static=True)
-    floor: Array | None
+    plays: int = eqx.field(static=True, default=1)
+    floor: Array | None = None
 
     def __init__(
         self,
@@ -123,8 +138,8 @@ class INF(eqx.Module):
         return require(require(state, explored, SPARSE), finite, NOT_FINITE)
 
     def probabilities(self, state: LearnerState) -> Float[Array, " arms"]:
-        """The chance that each arm is played in the next round, with the mix. They sum to m."""
-        return state.belief.probabilities if self.mix is None else _law(self, state)
+        """The chance that each arm is played in the next round, with the mix. They sum to $m$."""
+        return state.belief.probabilities if self.mix is None else _compiled_law(self, state)
 
     def sample(self, state: LearnerState, key: PRNGKeyArray) -> Int[Array, "*plays"]:
         """The arm to play: one number, or with several plays a sorted vector of them."""
@@ -159,12 +174,12 @@ class INF(eqx.Module):
         return state
 
     @property
-    def broadcasts(self) -> bool:
-        """Whether `law` and `advance` take a belief that has axes of runs after its own."""
+    def _broadcasts(self) -> bool:
+        """Whether `_law` and `_advance` take a belief that has axes of runs after its own."""
         parts = self.learning_rate, self.aggregator, self.estimator, self.mix
         return all(part is None or part.broadcasts for part in parts)
 
-    def law(self, state: LearnerState) -> PerArm:
+    def _law(self, state: LearnerState) -> PerArm:
         """`probabilities`, for use in a compiled loop."""
         p = state.belief.probabilities
         if self.mix is None:
@@ -172,7 +187,7 @@ class INF(eqx.Module):
         mix = self._mix(state.belief.mix, self._round(state.rounds, state.horizon, state.arms))
         return (1 - mix) * p + mix * (self.plays / state.arms)
 
-    def advance(
+    def _advance(
         self, state: LearnerState, played: Bool[Array, "arms *runs"], losses: PerArm
     ) -> LearnerState:
         """`update` without its checks, given which arms were played and the losses of all."""
@@ -186,7 +201,7 @@ class INF(eqx.Module):
             scores=self.aggregator.scores(belief.aggregator, rate),
             normalizer=belief.normalizer,
             probabilities=belief.probabilities,
-            law=self.law(state),
+            law=self._law(state),
             observed=observed,
             losses=jnp.where(observed, losses, 0),
         )
@@ -224,7 +239,7 @@ class INF(eqx.Module):
 def _within(value: ArrayLike, most: float) -> PerRun:
     """NaN for a value out of range, which is reported once the loop has ended."""
     value = jnp.asarray(value, float)
-    return stored(jnp.where((value >= 0) & (value <= most), value, jnp.nan))
+    return keep(jnp.where((value >= 0) & (value <= most), value, jnp.nan))
 
 
 def _part(part: Any, kind: type) -> Any:
@@ -256,17 +271,17 @@ def _init(learner: INF, arms: int, horizon: Array | None) -> tuple[LearnerState,
     return (
         state,
         explores(learner, is_mixed(learner, state)),
-        jnp.isfinite(learner.law(state)).all(),
+        jnp.isfinite(learner._law(state)).all(),
     )
 
 
-_law = eqx.filter_jit(INF.law)
+_compiled_law = eqx.filter_jit(INF._law)
 
 
 @eqx.filter_jit
 def _sample(learner: INF, state: LearnerState, key: PRNGKeyArray) -> Array:
     first, second = jax.random.bits(key, (2,), jnp.uint32)
-    arms = sampling.draw(learner.law(state), learner.plays, (first, second))
+    arms = sampling.draw(learner._law(state), learner.plays, (first, second))
     return arms[0] if learner.plays == 1 else jnp.sort(arms)
 
 
@@ -277,9 +292,9 @@ def _update(learner: INF, state: LearnerState, arm: Any, loss: Array) -> tuple[L
     else:
         played = indicator(arm.reshape(-1), state.arms)
         losses = loss if arm.ndim == 0 else jnp.zeros(state.arms).at[arm].set(loss)
-        possible = jnp.sum(played & (learner.law(state) > 0)) == learner.plays
+        possible = jnp.sum(played & (learner._law(state) > 0)) == learner.plays
     explored = explores(learner, is_mixed(learner, state))
-    state = learner.advance(state, played, losses)
+    state = learner._advance(state, played, losses)
     finite = jnp.isfinite(loss).all()
     return state, jnp.array([finite, possible, explored, is_sound(learner, state)])
 
@@ -299,5 +314,5 @@ def explores(learner: INF, mixed: Bool[Array, ""]) -> Bool[Array, ""]:
 
 def is_sound(learner: INF, state: LearnerState) -> Bool[Array, ""]:
     """Whether one run's probabilities, and the sums behind them, are still numbers."""
-    leaves = [learner.law(state), *jax.tree.leaves(state.belief)]
+    leaves = [learner._law(state), *jax.tree.leaves(state.belief)]
     return ~jnp.array([jnp.isnan(leaf).any() for leaf in leaves]).any()

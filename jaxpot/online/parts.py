@@ -11,11 +11,21 @@ import equinox as eqx
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxpot.online.arms import PerArm, PerRun
+from jaxpot.online.printing import Brief
 from jaxpot.simplex import Potential
 
 
-class Round(eqx.Module):
-    """The setting of a round: its number `t`, from 1, and the `horizon`, if one was given."""
+class Round(Brief):
+    """The setting of a round, as the parts of a learner are told it.
+
+    Attributes:
+        t: its number, from 1.
+        horizon: the number of rounds $T$ that the learner is tuned for, if one was given.
+        arms: the number of arms $K$.
+        plays: the number of arms $m$ played in a round.
+        potential: the learner's potential.
+        floor: its least probability, if it has one.
+    """
 
     t: Int[Array, ""]
     horizon: Float[Array, ""] | None
@@ -26,18 +36,22 @@ class Round(eqx.Module):
 
     @property
     def cap(self) -> float | None:
+        """The most that one probability may be: 1 with several plays, and otherwise no limit."""
         return 1.0 if self.plays > 1 else None
 
 
-class Step(eqx.Module):
-    """What happened in a round.
+class Step(Brief):
+    r"""What happened in a round.
 
     Attributes:
         round: its setting.
-        rate, mix: its learning rate and its share of uniform exploration.
-        scores, normalizer, probabilities: y, lambda and p = psi(y + lambda), before the mix.
-        law: the probabilities after the mix, with which the arms were drawn.
-        observed: the arms whose loss the learner saw.
+        rate: its learning rate $\eta_t$.
+        mix: its share $\gamma_t$ of uniform play.
+        scores: $y$, of shape (arms,) like all below but the normaliser.
+        normalizer: $\lambda$.
+        probabilities: $p = \psi(y + \lambda)$, before the mix.
+        law: the probabilities $w$ after the mix, with which the arms were drawn.
+        observed: whether the learner saw each arm's loss.
         losses: those losses, and 0 for the other arms.
     """
 
@@ -52,8 +66,22 @@ class Step(eqx.Module):
     losses: PerArm
 
 
-class Schedule(eqx.Module):
-    """A learning rate or mix, which may adapt to past rounds through a state of its own."""
+class Schedule(Brief):
+    """A learning rate or mix, which may adapt to past rounds through a state of its own.
+
+    Write it for one run. This one is the rate of AdaGrad:
+
+    >>> class AdaGradRate(jp.bandits.Schedule):
+    ...     def init(self, round):
+    ...         return jnp.ones(())
+    ...     def value(self, squares, round):
+    ...         return squares**-0.5
+    ...     def update(self, squares, step, estimate):
+    ...         return squares + estimate @ estimate
+    >>> learner = jp.bandits.INF(jp.Exponential(), AdaGradRate())
+    >>> learner.update(learner.init(arms=2), arm=1, loss=1.0)
+    LearnerState(rounds=1, probabilities=[0.7098, 0.2902])
+    """
 
     broadcasts: ClassVar[bool] = False
 
@@ -70,8 +98,22 @@ class Schedule(eqx.Module):
         return state
 
 
-class Aggregator(eqx.Module):
-    """Turns past estimates of the losses into scores, which the potential makes probabilities."""
+class Aggregator(Brief):
+    """Turns past estimates of the losses into scores, which the potential makes probabilities.
+
+    Write it for one run: estimates and scores have shape (arms,).
+
+    >>> class Forgetful(jp.bandits.Aggregator):
+    ...     def init(self, round):
+    ...         return jnp.zeros(round.arms)
+    ...     def scores(self, sums, rate):
+    ...         return -rate * sums
+    ...     def update(self, sums, step, estimate):
+    ...         return 0.99 * sums + estimate
+    >>> learner = jp.bandits.INF(jp.Exponential(), 0.5, aggregator=Forgetful())
+    >>> learner.update(learner.init(arms=2), arm=1, loss=1.0)
+    LearnerState(rounds=1, probabilities=[0.7311, 0.2689])
+    """
 
     broadcasts: ClassVar[bool] = False
 
@@ -88,8 +130,18 @@ class Aggregator(eqx.Module):
         """The state after a round, given its estimate of the losses."""
 
 
-class Estimator(eqx.Module):
-    """Estimates the loss of every arm from those observed: the played ones, unless `sees_all`."""
+class Estimator(Brief):
+    """Estimates the loss of every arm from those observed: the played ones, unless `sees_all`.
+
+    Write it for one run: the estimate has shape (arms,).
+
+    >>> class Truncated(jp.bandits.Estimator):
+    ...     def estimate(self, step):
+    ...         return step.losses / jnp.maximum(step.law, 0.01)
+    >>> learner = jp.bandits.INF(jp.Exponential(), 0.5, estimator=Truncated())
+    >>> learner.update(learner.init(arms=2), arm=1, loss=1.0)
+    LearnerState(rounds=1, probabilities=[0.7311, 0.2689])
+    """
 
     broadcasts: ClassVar[bool] = False
     sees_all: ClassVar[bool] = False

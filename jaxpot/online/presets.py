@@ -53,29 +53,57 @@ def _scale_free_mix(arms: int, t: Array) -> Array:
 
 
 def hedge(*, learning_rate: ScheduleLike | None = None) -> INF:
-    r"""Exponential weights with full information, at the rate $\sqrt{8 \ln K / T}$."""
+    r"""Exponential weights with full information, at the rate $\sqrt{8 \ln K / T}$.
+
+    In every preset, $K$ is the number of arms, $T$ the horizon and $t$ the round, and
+    `learning_rate` replaces the formula.
+
+    >>> learner = jp.bandits.hedge()
+    >>> learner.update(learner.init(arms=2, horizon=100), arm=None, loss=[0.0, 1.0])
+    LearnerState(rounds=1, probabilities=[0.5586, 0.4414])
+    """
     rate = _given(learning_rate, Tuned(_hedge_rate))
     return INF(Exponential(), rate, estimator=FullInformation())
 
 
 def adahedge() -> INF:
-    """Hedge that tunes itself, for any real losses (de Rooij et al. 2014)."""
+    """Hedge that tunes itself, for any real losses (de Rooij et al. 2014).
+
+    >>> learner = jp.bandits.adahedge()
+    >>> learner.update(learner.init(arms=2), arm=None, loss=[0.0, 1.0])
+    LearnerState(rounds=1, probabilities=[0.8, 0.2])
+    """
     return INF(Exponential(), AdaHedgeRate(), estimator=FullInformation())
 
 
 def exp3(*, learning_rate: ScheduleLike | None = None) -> INF:
-    r"""Exponential weights with bandit feedback, at the rate $\sqrt{\ln K / (K t)}$."""
+    r"""Exponential weights with bandit feedback, at the rate $\sqrt{\ln K / (K t)}$.
+
+    >>> learner = jp.bandits.exp3()
+    >>> learner.update(learner.init(arms=2), arm=1, loss=1.0)
+    LearnerState(rounds=1, probabilities=[0.6969, 0.3031])
+    """
     return INF(Exponential(), _given(learning_rate, Anytime(formula=_exp3_rate)))
 
 
 def exp3_ix(*, learning_rate: ScheduleLike | None = None) -> INF:
-    r"""Exp3 with implicit exploration (Neu 2015), at the rate $\sqrt{2 \ln(K + 1) / (K T)}$."""
+    r"""Exp3 with implicit exploration (Neu 2015), at the rate $\sqrt{2 \ln(K + 1) / (K T)}$.
+
+    >>> learner = jp.bandits.exp3_ix()
+    >>> learner.update(learner.init(arms=2, horizon=100), arm=1, loss=1.0)
+    LearnerState(rounds=1, probabilities=[0.5473, 0.4527])
+    """
     rate = _given(learning_rate, Tuned(_exp3_ix_rate))
     return INF(Exponential(), rate, estimator=ImplicitExploration())
 
 
 def poly_inf(*, learning_rate: ScheduleLike | None = None) -> INF:
-    r"""Poly-INF with exponent 2 (Audibert, Bubeck and Lugosi 2011), at the rate $\sqrt{8 / T}$."""
+    r"""Poly-INF with exponent 2 (Audibert, Bubeck and Lugosi 2011), at the rate $\sqrt{8 / T}$.
+
+    >>> learner = jp.bandits.poly_inf()
+    >>> learner.update(learner.init(arms=2, horizon=100), arm=1, loss=1.0)
+    LearnerState(rounds=1, probabilities=[0.5976, 0.4024])
+    """
     return INF(Tsallis(0.5), _given(learning_rate, Tuned(_poly_rate)))
 
 
@@ -87,9 +115,8 @@ def tsallis_inf(
     The rate is $2 / \sqrt{t}$, or $4 / \sqrt{t}$ with the reduced-variance estimator.
 
     >>> learner = jp.bandits.tsallis_inf()
-    >>> state = learner.update(learner.init(arms=2), arm=1, loss=1.0)
-    >>> print(f"{learner.probabilities(state)[0]:.3f}")
-    0.841
+    >>> learner.update(learner.init(arms=2), arm=1, loss=1.0)
+    LearnerState(rounds=1, probabilities=[0.8406, 0.1594])
     """
     if reduced_variance:
         return INF(Tsallis(0.5), _given(learning_rate, Anytime(4.0)), estimator=ReducedVariance())
@@ -97,7 +124,12 @@ def tsallis_inf(
 
 
 def log_barrier(*, learning_rate: ScheduleLike | None = None) -> INF:
-    r"""Mirror descent with the log barrier, at the rate $\sqrt{2 K \ln T / T}$."""
+    r"""Mirror descent with the log barrier, at the rate $\sqrt{2 K \ln T / T}$.
+
+    >>> learner = jp.bandits.log_barrier()
+    >>> learner.update(learner.init(arms=2, horizon=100), arm=1, loss=1.0)
+    LearnerState(rounds=1, probabilities=[0.6028, 0.3972])
+    """
     return INF(LogBarrier(), _given(learning_rate, Tuned(_log_barrier_rate)), aggregator=OMD())
 
 
@@ -105,6 +137,10 @@ def putta_agrawal(option: int = 1) -> INF:
     r"""The scale-free learner of Putta and Agrawal (2022), for any real losses.
 
     Option 1 mixes in $\min(1/2, \sqrt{K / (t - 1)})$ of uniform play; option 2 adapts the mix.
+
+    >>> learner = jp.bandits.putta_agrawal()
+    >>> learner.update(learner.init(arms=2), arm=1, loss=1.0)
+    LearnerState(rounds=1, probabilities=[0.7628, 0.2372])
     """
     if option not in (1, 2):
         raise ValueError(f"`option` must be 1 or 2, not {option!r}.")
@@ -113,7 +149,14 @@ def putta_agrawal(option: int = 1) -> INF:
 
 
 def osmd(plays: int, *, lazy: bool = False, learning_rate: ScheduleLike | None = None) -> INF:
-    r"""Mirror descent on `plays` arms at once (Audibert et al. 2014), at rate $\sqrt{8 / T}$."""
+    r"""Mirror descent on `plays` arms at once (Audibert et al. 2014), at rate $\sqrt{8 / T}$.
+
+    `lazy` is that of `OMD`.
+
+    >>> learner = jp.bandits.osmd(plays=2)
+    >>> learner.update(learner.init(arms=3, horizon=100), arm=[0, 1], loss=[0.0, 1.0])
+    LearnerState(rounds=1, probabilities=[0.7365, 0.5271, 0.7365])
+    """
     rate = _given(learning_rate, Tuned(_poly_rate))
     return INF(Tsallis(0.5), rate, aggregator=OMD(lazy), plays=plays)
 
@@ -124,5 +167,9 @@ def hybrid(
     r"""The semi-bandit learner of Zimmert, Luo and Wei (2019), at the rate $2 / \sqrt{t}$.
 
     `weight` is that of `SemiBanditHybrid`. The default suits `plays` up to half the arms.
+
+    >>> learner = jp.bandits.hybrid(plays=2)
+    >>> learner.update(learner.init(arms=4), arm=[0, 1], loss=[0.0, 1.0])
+    LearnerState(rounds=1, probabilities=[0.6526, 0.04222, 0.6526, 0.6526])
     """
     return INF(SemiBanditHybrid(weight), _given(learning_rate, Anytime(2.0)), plays=plays)

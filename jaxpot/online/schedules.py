@@ -7,9 +7,11 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
-from jaxpot.online.arms import PerArm, PerRun, Sum, greatest, least, stored, total
+from jaxpot.barrier import keep
+from jaxpot.online.arms import PerArm, PerRun, Sum, greatest, least, total
 from jaxpot.online.checks import floats
 from jaxpot.online.parts import Round, Schedule, Step
+from jaxpot.online.printing import brief
 from jaxpot.online.projection import project
 from jaxpot.simplex import Exponential, LogBarrier
 from jaxpot.simplex.rows import require
@@ -38,6 +40,9 @@ class _Constant(Schedule):
     def value(self, state: None, round: Round) -> PerRun:
         return self.constant
 
+    def __repr__(self) -> str:
+        return brief(self.constant)
+
 
 @final
 class _OfCount(Schedule):
@@ -47,10 +52,18 @@ class _OfCount(Schedule):
     def value(self, state: None, round: Round) -> PerRun:
         return self.function(round.t - 1)
 
+    def __repr__(self) -> str:
+        return brief(self.function)
+
 
 @final
 class Anytime(Schedule):
-    """`scale * formula(arms, t)`, for the round t from 1. By default, `scale / sqrt(t)`."""
+    r"""`scale * formula(arms, t)`, for the round $t$ from 1. The default formula is $1 / \sqrt{t}$.
+
+    >>> learner = jp.bandits.INF(jp.Exponential(), jp.bandits.Anytime(2.0))
+    >>> learner.update(learner.init(arms=2), arm=1, loss=1.0)
+    LearnerState(rounds=1, probabilities=[0.9442, 0.05581])
+    """
 
     broadcasts: ClassVar[bool] = True
     scale: Any = eqx.field(default=1.0, converter=floats)
@@ -63,7 +76,13 @@ class Anytime(Schedule):
 
 @final
 class Tuned(Schedule):
-    """The constant `formula(arms, horizon)`, for a learner that knows how long it will play."""
+    """The constant `formula(arms, horizon)`, for a learner that knows how long it will play.
+
+    >>> rate = jp.bandits.Tuned(lambda arms, horizon: jnp.sqrt(arms / horizon))
+    >>> learner = jp.bandits.INF(jp.Exponential(), rate)
+    >>> learner.update(learner.init(arms=2, horizon=100), arm=1, loss=1.0)
+    LearnerState(rounds=1, probabilities=[0.5702, 0.4298])
+    """
 
     broadcasts: ClassVar[bool] = True
     formula: Callable[[int, Array], Array]
@@ -81,9 +100,12 @@ def _require_potential(round: Round, kind: type, name: str) -> None:
 
 @final
 class AdaHedgeRate(Schedule):
-    r"""$\ln K / D$, where D sums $\langle p, \ell \rangle + \ln(\sum p e^{-\eta \ell}) / \eta$.
+    r"""$\ln K / D$, where $D$ sums $\langle p, \ell \rangle + \ln(\sum p e^{-\eta \ell}) / \eta$.
 
-    While D is 0, all arms are tied, and the rate has no effect.
+    While $D$ is 0, all arms are tied, and the rate has no effect. It needs `Exponential`.
+
+    >>> jp.bandits.adahedge().learning_rate
+    AdaHedgeRate()
     """
 
     broadcasts: ClassVar[bool] = True
@@ -107,9 +129,9 @@ class AdaHedgeRate(Schedule):
         # The sum of p e^x is 1 plus second-order terms, which must not drown in rounding.
         series = x * x * (1 / 2 + x * (1 / 6 + x * (1 / 24 + x / 120)))
         curved = jnp.where(abs(x) < _series_limit(x), p * series, terms - p * (1 + x))
-        mass = total(stored(jnp.where(large, terms, curved)))
+        mass = total(keep(jnp.where(large, terms, curved)))
         gap = (jnp.where(large, peak, 0) + jnp.log1p(jnp.where(large, mass - 1, mass))) / step.rate
-        return state.add(stored(jnp.where(state.value > 0, jnp.maximum(gap, 0), mean)))
+        return state.add(keep(jnp.where(state.value > 0, jnp.maximum(gap, 0), mean)))
 
 
 def _series_limit(x: Array) -> float:
@@ -121,7 +143,10 @@ def _series_limit(x: Array) -> float:
 class ScaleFreeRate(Schedule):
     r"""Putta and Agrawal's $K / (1 + S)$, for the log barrier.
 
-    S adds up the divergence, over $\eta$, from p to where a mirror step would take it.
+    $S$ adds up the divergence, over $\eta$, from $p$ to where a mirror step would take it.
+
+    >>> jp.bandits.putta_agrawal().learning_rate
+    ScaleFreeRate()
     """
 
     broadcasts: ClassVar[bool] = True
@@ -134,18 +159,22 @@ class ScaleFreeRate(Schedule):
         return round.arms / (1 + state.value)
 
     def update(self, state: Sum, step: Step, estimate: PerArm) -> Sum:
-        scores = stored(step.scores - step.rate * estimate)
+        scores = keep(step.scores - step.rate * estimate)
         moved, _ = project(step.round, scores - greatest(scores), step.normalizer)
         ratio = step.probabilities / moved
         z = ratio - 1
         series = z * z * (1 / 2 - z * (1 / 3 - z * (1 / 4 - z / 5)))
         terms = jnp.where(abs(z) < _series_limit(z), series, z - jnp.log(ratio))
-        return state.add(total(stored(terms)) / step.rate)
+        return state.add(total(keep(terms)) / step.rate)
 
 
 @final
 class ScaleFreeMix(Schedule):
-    r"""Putta and Agrawal's $K / (2K + G)$, where G adds up $\gamma_t |\hat\ell_t|$."""
+    r"""Putta and Agrawal's $K / (2K + G)$, where $G$ adds up $\gamma_t |\hat\ell_t|$.
+
+    >>> jp.bandits.putta_agrawal(option=2).mix
+    ScaleFreeMix()
+    """
 
     broadcasts: ClassVar[bool] = True
 

@@ -7,8 +7,9 @@ import jax.numpy as jnp
 from jax.scipy.special import xlog1py
 from jaxtyping import Array, ArrayLike
 
-from jaxpot.online.arms import stored
+from jaxpot.barrier import keep
 from jaxpot.online.checks import floats
+from jaxpot.online.printing import Brief
 from jaxpot.simplex import Potential
 from jaxpot.simplex.rows import require
 
@@ -28,10 +29,14 @@ def _reach(depth: Array) -> Array:
 
 
 @final
-class SemiBanditHybrid(Potential):
+class SemiBanditHybrid(Brief, Potential):
     r"""The regulariser $-\sqrt{x} + g (1 - x) \ln(1 - x)$, whose $\psi$ stays below 1.
 
-    `weight` is g, from 0.1 to 10.
+    `weight` is $g$, from 0.1 to 10.
+
+    >>> p = jp.bandits.SemiBanditHybrid().probabilities(-jnp.arange(4.0), total=2)
+    >>> print(np.round(p.tolist(), 3))
+    [0.876 0.685 0.337 0.103]
     """
 
     weight: Array = eqx.field(default=1.0, converter=_weight)
@@ -47,7 +52,7 @@ class SemiBanditHybrid(Potential):
         return -jnp.expm1(-self._depth(u, extra_steps=1))
 
     def psi_and_slope(self, u: ArrayLike) -> tuple[Array, Array]:
-        x = stored(_reach(self._depth(u)))
+        x = keep(_reach(self._depth(u)))
         cube = 4 * x * jnp.sqrt(x)
         return x, cube * (1 - x) / (1 - x + self.weight * cube)
 
@@ -60,7 +65,7 @@ class SemiBanditHybrid(Potential):
         for _ in range((3 if depth.dtype.itemsize < 8 else 4) + extra_steps):
             # Newton on sqrt(x) (g depth - v) = 1/2, which is nearly linear in sqrt(depth).
             # Stored, since short kernels overlap in the processor and one long chain does not.
-            x, rest = stored(_reach(depth)), g * depth - v
+            x, rest = keep(_reach(depth)), g * depth - v
             change = (x * rest - jnp.sqrt(x) / 2) / (depth * ((1 - x) * rest + 2 * g * x))
-            depth = stored(depth * (1 - change) ** 2)
+            depth = keep(depth * (1 - change) ** 2)
         return depth

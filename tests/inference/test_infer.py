@@ -148,7 +148,7 @@ def test_few_steps_all_go_to_the_budget_that_was_asked_for():
 @pytest.mark.parametrize("query", [jp.infer, jp.infer_most_probable])
 def test_long_passes_show_progress_on_a_terminal(query, monkeypatch, capsys):
     monkeypatch.setattr(passes, "_LONG", 0)
-    monkeypatch.setattr(passes, "tqdm", lambda total, **_: tqdm(total=total))
+    monkeypatch.setattr(progress, "tqdm", lambda total, **_: tqdm(total=total))
     query(spin_glass((3, 3)))
     assert not capsys.readouterr().err
     monkeypatch.setattr(progress, "on_terminal", lambda: True)

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 from jaxtyping import Float, Int
-from tqdm import tqdm
 
 from jaxpot import progress
 from jaxpot.inference.junction.plan import Plan, Stage, Sum, Term
@@ -104,7 +103,7 @@ def _progress(plan: Plan, passes: int = 1) -> Iterator[Callable[[Iterable], Iter
         yield iter
         return
     total = passes * sum(math.prod(stage.shape) for stage in plan.stages)
-    with tqdm(total=total, unit=" entries", unit_scale=True, delay=1, leave=False) as bar:
+    with progress.bar(total, " entries") as bar:
 
         def shown(stages: Iterable[Stage]) -> Iterator[Stage]:
             for stage in stages:
