@@ -68,7 +68,7 @@ def _play(
         loop = functools.partial(_piece, round_function(learner, environment, horizon, tile), mode)
 
         # A gradient then stores the rounds of one piece at a time.
-        @functools.partial(jax.checkpoint, prevent_cse=False)  # pyright: ignore
+        @functools.partial(jax.checkpoint, prevent_cse=False)
         def piece(carry: tuple[Runs, Array], length: Array) -> tuple:
             arguments = *carry, length
             runs, played = in_one_kernel(loop, *arguments) if mode.on_cpu else loop(*arguments)

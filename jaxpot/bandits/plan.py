@@ -45,7 +45,7 @@ def layout_for(lanes: int, arms: int, devices: int, threads: int, on_cpu: bool) 
 
 def checkpoints_for(checkpoints: ArrayLike, rounds: int) -> Int[np.ndarray, " checkpoints"]:
     """The rounds at which to report, given as a list or as how many to space evenly."""
-    if np.ndim(checkpoints) == 0:  # pyright: ignore
+    if np.ndim(checkpoints) == 0:
         number = min(count(checkpoints, "checkpoints"), rounds)
         return np.arange(1, number + 1, dtype=np.int64) * rounds // number
     given = np.asarray(checkpoints)

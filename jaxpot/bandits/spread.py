@@ -69,18 +69,18 @@ class Spread:
 
     def place(self, tree: Any, spec: PartitionSpec) -> Any:
         """The tree with its arrays where `spec` says, from wherever they were."""
-        if self.mesh is None:
+        if (mesh := self.mesh) is None:
             return tree
-        sharding = NamedSharding(self.mesh, spec)
-        explicit = self.mesh.explicit_axes
+        explicit = mesh.explicit_axes
 
         def placed(x: Array) -> Array:
-            if isinstance(self.mesh, Mesh) and not is_traced(x):
+            if isinstance(mesh, Mesh) and not is_traced(x):
                 # JAX cannot put a key on another process's devices, but `jit` can pass it there.
                 loose = jnp.issubdtype(x.dtype, jax.dtypes.prng_key) and not x.committed
+                sharding = NamedSharding(mesh, spec)
                 return x if loose and spec == WHOLE else jax.device_put(x, sharding)
             typed = PartitionSpec(*(explicit if part else None for part in spec))
-            return jax.sharding.reshard(x, NamedSharding(self.mesh, typed)) if explicit else x
+            return jax.sharding.reshard(x, NamedSharding(mesh, typed)) if explicit else x
 
         arrays, rest = eqx.partition(tree, lambda x: isinstance(x, jax.Array))
         return eqx.combine(jax.tree.map(placed, arrays), rest)

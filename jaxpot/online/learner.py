@@ -157,7 +157,7 @@ class INF(Brief):
             raise ValueError(f"`loss` must have shape {shape}, for {whose}, not {loss.shape}.")
         played: Any = None
         if not self.estimator.sees_all:
-            played = (jnp if is_traced(arm) else np).asarray(arm)  # pyright: ignore[reportArgumentType]
+            played = (jnp if is_traced(arm) else np).asarray(arm)
             if played.shape != shape or played.dtype.kind not in "iu":
                 raise ValueError(f"`arm` must be integers of shape {shape}, not {arm!r}.")
         state, valid = _update(self, state, played, loss)

@@ -5,6 +5,7 @@ from typing import Any
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxpot.checks import is_traced
@@ -30,7 +31,7 @@ def brief(value: Any) -> str:
     if not eqx.is_array(value):
         return getattr(value, "__name__", None) or " ".join(repr(value).split())
     hidden = is_traced(value) or (isinstance(value, jax.Array) and not value.is_fully_replicated)
-    if hidden or value.ndim > 1 or jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+    if hidden or value.ndim > 1 or jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
         return eqx.tree_pformat(
             jax.ShapeDtypeStruct(value.shape, value.dtype), struct_as_array=True
         )
