@@ -21,6 +21,10 @@ class LinearResponse(eqx.Module):
     r"""The fluctuations around a solution. See `linear_response`.
 
     Each product with a vector costs one linear solve, and no matrix is formed.
+
+    Attributes:
+        solution: the solution itself.
+        beta: its inverse temperature.
     """
 
     solution: Solution
@@ -30,10 +34,13 @@ class LinearResponse(eqx.Module):
     derivative: Callable[[Energies], tuple[Array, Energies]]
     structure: Structure = eqx.field(static=True)
 
+    def __repr__(self) -> str:
+        return f"LinearResponse({self.solution!r})"
+
     def covariance_product(
         self, vector: Float[ArrayLike, "variable state"]
     ) -> Float[Array, "variable state"]:
-        r"""$\mathrm{Cov}([x_i = s], \sum_j v_j(x_j))$ for every variable i and state s."""
+        r"""$\mathrm{Cov}([x_i = s], \sum_j v_j(x_j))$ for every variable $i$ and state $s$."""
         marginals = self.solution.marginals
         if np.shape(vector) != marginals.shape:
             raise ValueError(
@@ -99,6 +106,8 @@ def linear_response(
     >>> response = jp.linear_response(jp.RegionGraph(scopes, states), energies)
     >>> print(f"{4 * response.covariance(0, 2)[0, 0]:.4f} {np.tanh(0.5) ** 2:.4f}")
     0.2136 0.2136
+    >>> print(f"{response.susceptibility():.3f} {response.specific_heat():.3f}")
+    1.759 0.131
     """
     energies, beta, _ = checked_inputs(graph.structure, energies, beta, evidence)
 

@@ -27,13 +27,24 @@ def gbp_flux(graph: RegionGraph, potential: Field) -> Field:
 
     Here $p = \rho(\zeta v)$, and $m_{ab}$ is the marginal of $p_a$ on $b$. This is the paper's
     equation 8 without its constants, which change no belief but can grow exponentially.
+
+    >>> eq, graph = jp.equilibria, jp.RegionGraph([[[0, 1]]], 2)
+    >>> v = eq.Field.from_tables(graph, {(0, 1): -np.log([[1.0, 3.0], [1.0, 3.0]])})
+    >>> print(np.exp(-eq.gbp_flux(graph, v)[(0, 1), 1]).round(2))  # m / p.
+    [0.5 1.5]
     """
     return _named_flux(graph, "gbp", potential)
 
 
 @jax.jit
 def bethe_kikuchi_flux(graph: RegionGraph, potential: Field) -> Field:
-    r"""The flux of `solve`: $\Phi_{ab} = c_a \sum_{e \subseteq b} \mu(b, e) D_{ae}$."""
+    r"""The flux of `solve`: $\Phi_{ab} = c_a \sum_{e \subseteq b} \mu(b, e) D_{ae}$.
+
+    >>> eq, graph = jp.equilibria, jp.RegionGraph([[[0, 1]]], 2)
+    >>> v = eq.Field.from_tables(graph, {(0, 1): -np.log([[1.0, 3.0], [1.0, 3.0]])})
+    >>> print(np.exp(-eq.bethe_kikuchi_flux(graph, v)[(0, 1), 1]).round(2))
+    [0.5 1.5]
+    """
     return _named_flux(graph, "bethe-kikuchi", potential)
 
 

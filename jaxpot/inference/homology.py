@@ -46,8 +46,14 @@ def _potential(graph: RegionGraph, energies: Energies, beta: Array) -> Field:
 def accumulated_flux(graph: RegionGraph, solution: Solution) -> Field:
     r"""The flux $\varphi$ of a solution, whose beliefs are $\rho(\zeta(\beta h + \delta\varphi))$.
 
-    From `diffuse` it is differentiable. From `solve` it is a constant, since an equilibrium does
-    not fix its flux: differentiate `solve_free_energy` instead.
+    The constant in each of its tables is arbitrary, and changes no belief. From `diffuse` it is
+    differentiable. From `solve` it is a constant, since an equilibrium does not fix its flux:
+    differentiate `solve_free_energy` instead.
+
+    >>> graph, table = jp.RegionGraph([[[0, 1]]], 2), np.array([[[0.0, 2.0], [0.0, 2.0]]])
+    >>> flux = jp.equilibria.accumulated_flux(graph, jp.diffuse(graph, [table], 1))
+    >>> print(np.diff(flux[(0, 1), 1]).round(2))  # Half of the way.
+    [1.]
     """
     warm = warm_start(graph.operators, solution)
     if warm is None:
@@ -97,9 +103,9 @@ def _compare(
     left = centred(graph, gap - delta(graph, flux))
     # A boundary has the mean 0 under uniform beliefs, on each component.
     means = gap / table_sums(graph, gap.map(jnp.ones_like))
-    nerve = nerve_of(graph.layout)
-    regions = np.bincount(nerve.components)
-    totals = jax.ops.segment_sum(means.values, nerve.components[nerve.owners(0)], len(regions))
+    components, owners = graph.poset.components, nerve_of(graph.layout).owners(0)
+    regions = np.bincount(components)
+    totals = jax.ops.segment_sum(means.values, components[owners], len(regions))
     cancel = jnp.all(jnp.abs(totals) <= allowed * np.sqrt(regions))
     finite = jnp.isfinite(gap.values).all()
     return flux, finite & jnp.all(jnp.abs(left.values) <= allowed), cancel, finite

@@ -21,7 +21,7 @@ from jaxpot.inference.junction.plan import MEMORY, plan_for
 from jaxpot.inference.junction.queries import log_weights, planned
 from jaxpot.inference.max_product import max_beliefs
 from jaxpot.inference.simplify import Domains, simplify
-from jaxpot.inference.solution import IMPOSSIBLE
+from jaxpot.inference.solution import IMPOSSIBLE, described
 from jaxpot.models.model import Model, total_energy
 from jaxpot.regions.elimination import TooWideError
 from jaxpot.regions.graph import RegionGraph
@@ -40,6 +40,9 @@ class Mode(eqx.Module):
     state: Int[Array, " variable"]
     energy: Float[Array, ""]
     exact: bool = eqx.field(static=True)
+
+    def __repr__(self) -> str:
+        return described(self, "state", "energy", "exact")
 
 
 def most_probable(

@@ -1,7 +1,12 @@
 """What inference returns, and how it fails."""
 
+from typing import Any
+
 import equinox as eqx
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int
+
+from jaxpot.checks import is_traced
 
 IMPOSSIBLE = "no state has positive weight (with this evidence)"
 
@@ -30,6 +35,10 @@ class Solution(eqx.Module):
         potential: the scaled energies $\beta h$ of a diffusion, as tables on its regions.
         history: from `diffuse`, the residual before each step.
         method: from `infer` and `exact`, how the numbers were found, in words.
+
+    >>> scopes, states, energies = jp.ising(jp.lattice((3, 3)), 0.4, 0.1)
+    >>> jp.exact(jp.RegionGraph(scopes, states), energies)
+    Solution(log_partition=7.41946, marginals=float32[9, 2], exact=True)
     """
 
     marginals: Float[Array, "variable state"]
@@ -46,3 +55,22 @@ class Solution(eqx.Module):
     potential: tuple[Array, ...] | None = None
     history: Float[Array, " step"] | None = None
     method: str | None = eqx.field(static=True, default=None)
+
+    def __repr__(self) -> str:
+        names = ["exact"] if self.exact else ["converged", "steps", "residual"]
+        return described(self, "log_partition", "marginals", *names)
+
+
+def described(result: object, *names: str) -> str:
+    """These fields of a result: the value of each one that is a known number, or else its type."""
+
+    def brief(value: Any) -> str:
+        if not eqx.is_array_like(value):  # JAX also fills pytrees with specs and sentinels.
+            return repr(value)
+        if is_traced(value) or np.ndim(value):
+            return f"{value.dtype}{list(np.shape(value))}"
+        number = np.asarray(value).item()
+        return f"{number:.6g}" if isinstance(number, float) else str(number)
+
+    fields = ", ".join(f"{name}={brief(getattr(result, name))}" for name in names)
+    return f"{type(result).__name__}({fields})"

@@ -15,7 +15,13 @@ from jaxpot.regions.reductions import add_at, take
 
 @jax.jit
 def pairing(density: Field, observable: Field) -> Float[Array, ""]:
-    r"""$\langle q, u \rangle$, the sum of the entrywise products, in which $0 \cdot \infty = 0$."""
+    r"""$\langle q, u \rangle$, the sum of the entrywise products, in which $0 \cdot \infty = 0$.
+
+    >>> eq, graph = jp.equilibria, jp.RegionGraph([[[0, 1]]], 2)
+    >>> h = eq.Field.from_tables(graph, {1: [1.0, 2.0]})
+    >>> float(eq.pairing(h, h))
+    5.0
+    """
     observable.check(density.layout, density.degree)
     q, u = density.values, observable.values
     return jnp.sum(q * jnp.where((q == 0) & jnp.isinf(u), 0, u), axis=-1)
@@ -25,7 +31,8 @@ def pairing(density: Field, observable: Field) -> Float[Array, ""]:
 def delta(graph: RegionGraph, field: Field) -> Field:
     r"""The boundary $\delta: C_n \to C_{n-1}$, the alternating sum over the faces of each chain.
 
-    In degree 1, $(\delta\varphi)_b = \sum_{a ⊃ b} \varphi_{ab} - \sum_{e ⊂ b} \varphi_{be}$.
+    In degree 1,
+    $(\delta\varphi)_b = \sum_{a \supset b} \varphi_{ab} - \sum_{e \subset b} \varphi_{be}$.
 
     >>> eq, graph = jp.equilibria, jp.RegionGraph([[[0, 1]]], 2)
     >>> v = eq.delta(graph, eq.Field.from_tables(graph, {((0, 1), 1): [1.0, 2.0]}, degree=1))
@@ -49,38 +56,72 @@ def d(graph: RegionGraph, field: Field) -> Field:
     r"""The differential $d = \delta^*$, which raises the degree of a density by one.
 
     In degree 0, $(dp)_{ab}$ is $p_b$ less the marginal of $p_a$ on $b$.
+
+    >>> eq, graph = jp.equilibria, jp.RegionGraph([[[0, 1]]], 2)
+    >>> q = eq.Field.from_tables(graph, {(0, 1): [[1.0, 2.0], [3.0, 4.0]]})
+    >>> eq.d(graph, q)[(0, 1), 1].tolist()
+    [-4.0, -6.0]
     """
     return _adjoint(delta, graph, field, None, raised=1)
 
 
 @jax.jit
 def zeta(graph: RegionGraph, potential: Field) -> Field:
-    r"""The local energies $(\zeta h)_a = \sum_{b \subseteq a} h_b$."""
+    r"""The local energies $(\zeta h)_a = \sum_{b \subseteq a} h_b$.
+
+    >>> eq, graph = jp.equilibria, jp.RegionGraph([[[0, 1]]], 2)
+    >>> h = eq.Field.from_tables(graph, {1: [1.0, 2.0]})
+    >>> eq.zeta(graph, h)[0, 1].tolist()
+    [[1.0, 2.0], [1.0, 2.0]]
+    """
     return of_tables(graph, graph.operators.zeta(as_tables(graph, potential)))
 
 
 @jax.jit
 def mu(graph: RegionGraph, energies: Field) -> Field:
-    r"""Möbius inversion $(\mu H)_a = \sum_{b \subseteq a} \mu(a, b) H_b$, which undoes `zeta`."""
+    r"""Möbius inversion $(\mu H)_a = \sum_{b \subseteq a} \mu(a, b) H_b$, which undoes `zeta`.
+
+    >>> eq, graph = jp.equilibria, jp.RegionGraph([[[0, 1]]], 2)
+    >>> h = eq.Field.from_tables(graph, {1: [1.0, 2.0]})
+    >>> eq.mu(graph, h)[0, 1].tolist()
+    [[-1.0, -2.0], [-1.0, -2.0]]
+    """
     tables = as_tables(graph, energies)
     return of_tables(graph, graph.operators.add_spread(tables, _weighted_below(graph, tables)))
 
 
 @jax.jit
 def zeta_adjoint(graph: RegionGraph, density: Field) -> Field:
-    r"""$(\zeta^* q)_b$, the sum over $a \supseteq b$ of the marginal of $q_a$ on $b$."""
+    r"""$(\zeta^* q)_b$, the sum over $a \supseteq b$ of the marginal of $q_a$ on $b$.
+
+    >>> eq, graph = jp.equilibria, jp.RegionGraph([[[0, 1]]], 2)
+    >>> q = eq.Field.from_tables(graph, {(0, 1): [[1.0, 2.0], [3.0, 4.0]]})
+    >>> eq.zeta_adjoint(graph, q)[1].tolist()
+    [4.0, 6.0]
+    """
     return _adjoint(zeta, graph, density, 0)
 
 
 @jax.jit
 def mu_adjoint(graph: RegionGraph, density: Field) -> Field:
-    r"""$\mu^*$, which undoes `zeta_adjoint`. On consistent beliefs it equals `c`."""
+    r"""$\mu^*$, which undoes `zeta_adjoint`. On consistent beliefs it equals `c`.
+
+    >>> eq, graph = jp.equilibria, jp.RegionGraph([[[0, 1]]], 2)
+    >>> q = eq.Field.from_tables(graph, {(0, 1): [[1.0, 2.0], [3.0, 4.0]]})
+    >>> eq.mu_adjoint(graph, q)[1].tolist()
+    [-4.0, -6.0]
+    """
     return _adjoint(mu, graph, density, 0)
 
 
 @jax.jit
 def c(graph: RegionGraph, field: Field) -> Field:
-    r"""$(cH)_b = c_b H_b$, with the counting numbers $c_b = 1 - \sum_{a ⊃ b} c_a$."""
+    r"""$(cH)_b = c_b H_b$, with the counting numbers $c_b = 1 - \sum_{a \supset b} c_a$.
+
+    >>> eq, star = jp.equilibria, jp.RegionGraph([[[0, 1], [0, 2], [0, 3]]], 2)
+    >>> eq.c(star, eq.Field.from_tables(star, {0: [1.0, 2.0]}))[0].tolist()
+    [-2.0, -4.0]
+    """
     pairs = zip(graph.operators.blocks, as_tables(graph, field), strict=True)
     return of_tables(
         graph,
@@ -90,7 +131,13 @@ def c(graph: RegionGraph, field: Field) -> Field:
 
 @jax.jit
 def psi(graph: RegionGraph, energies: Field) -> Field:
-    r"""The flux $(\Psi H)_{ab} = \mu(a, b) H_b$ of Lemma 1, for which $c - \mu = \delta\Psi$."""
+    r"""The flux $(\Psi H)_{ab} = \mu(a, b) H_b$ of Lemma 1, for which $c - \mu = \delta\Psi$.
+
+    >>> eq, graph = jp.equilibria, jp.RegionGraph([[[0, 1]]], 2)
+    >>> h = eq.Field.from_tables(graph, {1: [1.0, 2.0]})
+    >>> eq.psi(graph, h)[(0, 1), 1].tolist()
+    [-1.0, -2.0]
+    """
     return of_slots(graph, _weighted_below(graph, as_tables(graph, energies)))
 
 

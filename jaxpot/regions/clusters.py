@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import scipy.sparse
@@ -53,7 +54,17 @@ def loops(length: int) -> ClusterRule:
     """
     if not isinstance(length, int | np.integer) or length < 3:
         raise ValueError(f"a loop has a whole number of variables, at least 3, not {length!r}")
-    return lambda structure: chordless_cycles(structure, length)
+    return Loops(int(length))
+
+
+@dataclass(frozen=True)
+class Loops:
+    """The rule that `loops` gives."""
+
+    length: int
+
+    def __call__(self, structure: Structure) -> Clusters:
+        return chordless_cycles(structure, self.length)
 
 
 def chordless_cycles(structure: Structure, length: int) -> list[Int[np.ndarray, "cycle _size"]]:

@@ -31,8 +31,9 @@ def _arithmetic(operation: Callable, reflected: bool = False) -> Callable[..., "
 
 @final
 class Field(eqx.Module):
-    r"""An element of $C_n$ or of its dual: a table on $a_n$ for each chain $a_0 ⊃ … ⊃ a_n$.
+    r"""An element of $C_n$ or of its dual.
 
+    It has a table on $a_n$ for each chain $a_0 \supset \dots \supset a_n$.
     Potentials, local energies and beliefs have degree 0, and fluxes degree 1. Observables and
     densities share this class, so the gradient in a field is a field. It is a pytree whose one
     leaf is `values`, with entrywise `+ - * / **`.

@@ -88,12 +88,6 @@ class Nerve:
         return functools.reduce(operator.add, faces)
 
     @functools.cached_property
-    def components(self) -> Int[np.ndarray, " region"]:
-        """The number of each region's connected component."""
-        pairs = self.poset.matrix(np.ones(len(self.poset.pairs.outer), bool))
-        return scipy.sparse.csgraph.connected_components(pairs, directed=False)[1]
-
-    @functools.cached_property
     def number_of_region(self) -> dict[tuple[int, ...], int]:
         rows = self.poset.regions
         members = np.split(self.poset.variable_of_rank[rows.indices], rows.indptr[1:-1])

@@ -103,10 +103,13 @@ class Poset:
     def is_forest(self) -> bool:
         """Whether the pairs close no cycle, so that there is just one equilibrium."""
         pairs = len(self.pairs.outer)
-        if pairs >= len(self):
-            return False
-        links = self.matrix(np.ones(pairs, bool))
-        return pairs == len(self) - connected_components(links, directed=False)[0]
+        return pairs < len(self) and pairs == len(self) - 1 - int(self.components.max())
+
+    @functools.cached_property
+    def components(self) -> Int[np.ndarray, " region"]:
+        """The number of each region's connected component."""
+        links = self.matrix(np.ones(len(self.pairs.outer), bool))
+        return connected_components(links, directed=False)[1]
 
     @functools.cached_property
     def shapes(self) -> tuple[list[tuple[int, ...]], Int[np.ndarray, " region"]]:

@@ -65,6 +65,45 @@ def test_dense_blocks_on_lattices(float64, monkeypatch, shape, periodic, counts,
     assert_follows_the_closed_form(graph, states, factors)
 
 
+def binary_factors():
+    """Enough pairs and triples of binary variables for dense blocks."""
+    random = np.random.default_rng(0)
+    scopes = [np.add(k, shape) % 13 for k in range(13) for shape in ([0], [0, 1], [2, 0, 5])]
+    return [(scope, random.standard_normal([2] * len(scope))) for scope in scopes]
+
+
+def test_log_odds_on_a_binary_factor_graph(float64, monkeypatch):
+    monkeypatch.setattr(layout, "DENSE_WORK", 1)
+    factors = binary_factors()
+    graph = jp.RegionGraph(by_hand.grouped(factors)[0], 2)
+    assert graph.operators.odds is not None
+    assert_follows_the_closed_form(graph, np.full(13, 2), factors)
+
+
+def test_log_odds_keep_their_digits_beside_zeros_and_huge_fields(monkeypatch):
+    scopes, energies = by_hand.grouped(binary_factors())
+    energies[0][[0, 3], [0, 1]] = 3e4
+    energies[1][4, 0, 1] = energies[1][7, 0] = energies[2][5, 1, 0, 1] = np.inf
+
+    def run(regions):
+        monkeypatch.setattr(layout, "DENSE_WORK", 1)
+        monkeypatch.setattr(layout, "DENSE_REGIONS", regions)
+        graph = jp.RegionGraph(scopes, 2)
+
+        def loss(energies):
+            found = jp.solve(graph, energies, evidence={9: 0})
+            return jnp.sum(found.marginals[:, 0] ** 2), (found.log_partition, found.marginals)
+
+        return graph.operators.odds, jax.grad(loss, has_aux=True)(list(map(jnp.asarray, energies)))
+
+    odds, found = run(8)
+    with jax.enable_x64(True):
+        no_odds, expected = run(100)
+    assert odds is not None and no_odds is None
+    for ours, theirs in zip(*map(jax.tree.leaves, (found, expected)), strict=True):
+        assert_allclose(ours, theirs, atol=2e-5)
+
+
 def test_one_step_has_the_published_values(float64):
     scopes, states, energies = jp.ising(jp.lattice((3, 3)), 0.4, 0.1)
     graph = jp.RegionGraph(scopes, states, jp.plaquettes((3, 3)))

@@ -189,6 +189,20 @@ def test_a_balanced_hub_with_thousands_of_neighbours():
     assert_allclose(found.marginals[0], np.exp(weights - np.logaddexp(*weights)), atol=2e-5)
 
 
+def test_the_default_step_saves_sweeps_and_gives_way_where_it_is_unstable():
+    edges = jp.lattice((6, 6), periodic=True)
+    graph = jp.RegionGraph(*jp.ising(edges, 0.0)[:2])
+    steps = []
+    for coupling, field in (0.3, 0.05), (-0.8, 0.3):
+        energies = jp.ising(edges, coupling, field).energies
+        default, damped = (jp.solve(graph, energies, step_size=s, perturb=0) for s in (None, 0.5))
+        assert_allclose(default.marginals, damped.marginals, atol=2e-4)
+        steps.append((default.steps, damped.steps))
+    assert steps[0][0] < 0.65 * steps[0][1]
+    assert not jp.diffuse(graph, energies, 100, step_size=0.9).converged
+    assert steps[1][0] < steps[1][1] + 15
+
+
 def test_a_long_chain_and_evidence_carried_along_it():
     graph, energies = ising(jp.lattice((10_000,)), 0.7, 0.0)
     exact = np.log(2) + 9999 * np.log(2 * np.cosh(0.7))

@@ -35,12 +35,16 @@ def exact(
 ) -> Solution:
     r"""Compute $Z = \sum_x e^{-\beta \sum h(x)}$ and all the marginals by a junction tree.
 
-    The arguments and the result are those of `solve`; the clusters of `graph` play no part. It
-    works under `jit` and `vmap`, and every field is differentiable to any order in `energies` and
-    `beta`. The sums run on the host in float64, so nothing of the tree is compiled.
+    It works under `jit` and `vmap`, and every field is differentiable to any order in `energies`
+    and `beta`. The sums run on the host in float64, so nothing of the tree is compiled.
 
-    A model whose tree needs more than `memory` bytes raises a `TooWideError` before any is taken.
-    Evidence that is not traced removes its variables from the tree.
+    Args:
+        graph: the model's structure. Its clusters play no part.
+        energies: for each group of scopes, tables (factors, *states). `inf` forbids an entry.
+        beta: the inverse temperature.
+        evidence: as for `solve`. Unless it is traced, its variables leave the tree.
+        throw: whether $Z = 0$ and invalid input raise.
+        memory: a model whose tree needs more bytes raises a `TooWideError`, before any is taken.
 
     >>> scopes, states, energies = jp.ising(jp.lattice((3, 3)), 0.4, 0.1)
     >>> solution = jp.exact(jp.RegionGraph(scopes, states), energies)
@@ -71,8 +75,8 @@ def sample(
 ) -> Int[Array, "samples variable"]:
     r"""Draw independent joint states with the probabilities $e^{-\beta \sum h(x)} / Z$, exactly.
 
-    The other arguments and the limit on the width are those of `exact`. Where that would fail
-    under `throw=False`, every state is -1.
+    The result is an int array (samples, variables). The other arguments and the limit on the width
+    are those of `exact`. Where that would fail under `throw=False`, every state is -1.
 
     >>> scopes, states, energies = jp.ising(jp.lattice((8, 8)), 0.3)
     >>> jp.sample(jp.RegionGraph(scopes, states), energies, jax.random.key(0), 1000).shape
