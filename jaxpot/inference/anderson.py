@@ -6,8 +6,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from jaxpot.barrier import keep
 from jaxpot.regions.operators import Slots
-from jaxpot.regions.reductions import keep
 
 Rings = tuple[Float[Array, "memory ..."], ...]
 

@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxpot.checks import is_traced
+from jaxpot.regions.reductions import any_of
 from jaxpot.regions.structure import Structure, check_range
 
 Energies = list[Float[Array, "factor *states"]]
@@ -79,15 +80,15 @@ def invalid(
     evidence: Int[Array, " variable"] | None,
 ) -> Bool[Array, ""]:
     """Whether the values, which may be traced, have the fault that `INVALID` describes."""
-    fine = jnp.isfinite(beta)
     # Each reduction adds code, so small tables share one.
     small = [table.ravel() for table in energies if table.size < SMALL]
     large = [table for table in energies if table.size >= SMALL]
-    for table in [*large, jnp.concatenate(small)] if small else large:
-        fine &= jnp.all(table > -jnp.inf)
+    faults = [
+        ~(table > -jnp.inf) for table in ([*large, jnp.concatenate(small)] if small else large)
+    ]
     if evidence is not None and states is not None:
-        fine &= jnp.all((evidence >= -1) & (evidence < states))
-    return ~fine
+        faults.append((evidence < -1) | (evidence >= states))
+    return any_of(faults) | ~jnp.isfinite(beta)
 
 
 def _observed_states(structure: Structure, evidence: Evidence) -> Any:

@@ -8,12 +8,13 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxpot import progress
+from jaxpot.barrier import keep
 from jaxpot.inference import sweep
 from jaxpot.inference.scaling import Scaled
 from jaxpot.inference.sweep import Beliefs
 from jaxpot.inference.sweeper import Sweeper
 from jaxpot.regions.operators import Slots
-from jaxpot.regions.reductions import choose, keep
+from jaxpot.regions.reductions import choose
 
 # A test costs about as much as a sweep, so it is made once in this many, or less often.
 STRIDE, LONGEST_STRIDE = 4, 24

@@ -9,13 +9,14 @@ from typing import final
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jaxpot.barrier import keep
 from jaxpot.inference import sweep
 from jaxpot.inference.scaling import is_forbidden
 from jaxpot.inference.sweep import Beliefs
 from jaxpot.inference.sweeper import Sweeper, TableSweeper
 from jaxpot.regions.log_space import logsumexp, probability
 from jaxpot.regions.operators import Operators, Slots, Tables
-from jaxpot.regions.reductions import keep, reduce_axis
+from jaxpot.regions.reductions import reduce_axis
 
 Packed = Float[Array, "*batch slot region"]
 Unpacked = Float[Array, "*batch 2*slot region"]

@@ -3,15 +3,15 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
+from jaxpot.barrier import keep
 from jaxpot.inference.faults import input_fault
 from jaxpot.inference.inputs import Energies, invalid
 from jaxpot.regions.operators import Operators, Tables
-from jaxpot.regions.reductions import Segments, keep, take
+from jaxpot.regions.reductions import Segments, any_of, take
 from jaxpot.regions.terms import Terms
 
 
@@ -58,7 +58,8 @@ def scale(
         table, least = _from_least(table, beta, pack.factors if pack and number == apart else None)
         scaled.append(table)
         constant += beta * jnp.sum(jnp.where(jnp.isfinite(least), least, 0))
-        impossible |= jnp.any(jnp.isinf(least))
+        if table.ndim == 1:  # Constant factors are in no region, where their zeros would be seen.
+            impossible |= any_of([jnp.isinf(least)])
     unary = jnp.zeros(terms.shapes[-1], dtype)
     if evidence is not None:
         agrees = evidence == jnp.arange(len(unary))[:, None]
@@ -85,8 +86,14 @@ def _uniform_energies(tables: Energies, largest: Array) -> Float[Array, " state"
     counts = {count for table in tables for count in table.shape[:-1]}
     if len(counts) != 1:
         return jnp.zeros(0, largest.dtype)
-    each = np.arange(counts.pop())
-    diagonals = [jnp.minimum(table[(each,) * (table.ndim - 1)], largest + 1) for table in tables]
+    count = counts.pop()
+
+    def diagonal(table: Array) -> Array:
+        rows = table.reshape(-1, table.shape[-1])
+        stride = max(len(rows) - 1, 1) // max(count - 1, 1)
+        return jnp.minimum(lax.slice_in_dim(rows, 0, None, stride), largest + 1)
+
+    diagonals = map(diagonal, tables)
     # Differences first, so that a weak field is not lost in the sum of the couplings.
     return sum((jnp.sum(rows - rows[0], axis=1) for rows in diagonals), jnp.zeros_like(largest))
 
@@ -119,19 +126,15 @@ def _propagate_zeros(operators: Operators, dead: Tables) -> tuple[Tables, Bool[A
             alive[operators.first_outer :],
         )
         narrowed = tuple(mark > 0 for mark in operators.add_inflow(marks, unsupported))
-        emptied = _any(
+        emptied = any_of(
             [
                 block.total(table, "max") == 0
                 for block, table in zip(operators.blocks, alive, strict=True)
             ]
         )
-        return narrowed, _any(list(map(jnp.not_equal, narrowed, dead))) & ~emptied, emptied
+        return narrowed, any_of(map(jnp.not_equal, narrowed, dead)) & ~emptied, emptied
 
     dead, _, emptied = lax.while_loop(
-        lambda carry: carry[1], narrow, (dead, _any(dead), jnp.array(False))
+        lambda carry: carry[1], narrow, (dead, any_of(dead), jnp.array(False))
     )
     return dead, emptied
-
-
-def _any(masks: Tables | list[Array]) -> Bool[Array, ""]:
-    return jnp.any(jnp.array([False, *map(jnp.any, masks)]))

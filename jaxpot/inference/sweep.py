@@ -6,10 +6,11 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jaxpot.barrier import keep
 from jaxpot.inference.scaling import is_forbidden
 from jaxpot.regions.blocks import Block
 from jaxpot.regions.operators import Operators, Slots, Tables
-from jaxpot.regions.reductions import Reduction, keep
+from jaxpot.regions.reductions import Reduction
 
 
 class Beliefs(NamedTuple):

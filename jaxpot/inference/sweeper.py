@@ -7,11 +7,11 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jaxpot.barrier import keep
 from jaxpot.inference import sweep
 from jaxpot.inference.sweep import Beliefs
 from jaxpot.regions.blocks import Block
 from jaxpot.regions.operators import Operators, Slots, Tables
-from jaxpot.regions.reductions import keep
 
 
 class Sweeper(eqx.Module):

@@ -16,8 +16,9 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Int
 
+from jaxpot.barrier import keep
 from jaxpot.regions.log_space import probability
-from jaxpot.regions.reductions import Reduction, Segments, add_at, keep, reduce_axis, take
+from jaxpot.regions.reductions import Reduction, Segments, add_at, reduce_axis, take
 
 
 class Block(eqx.Module):

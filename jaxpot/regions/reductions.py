@@ -1,6 +1,7 @@
 """Sums, maxima and log-sum-exps, in the forms that XLA runs fast."""
 
 import functools
+from collections.abc import Iterable
 from typing import Any, Literal, TypeVar, final
 
 import equinox as eqx
@@ -9,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
+from jaxpot.barrier import keep
 from jaxpot.regions.log_space import logsumexp
 from jaxpot.regions.sets import offsets
 
@@ -23,9 +25,6 @@ UNROLL = 16
 RUN = 64
 
 _IN_BOUNDS = "promise_in_bounds"
-
-# On CPU, XLA would otherwise compute a shared value again inside each of its consumers.
-keep = lax.optimization_barrier
 
 
 def take(values: Array, index: Int[Array, "..."]) -> Array:
@@ -41,6 +40,12 @@ def add_at(values: Array, index: Int[Array, "..."], updates: Array) -> Array:
 def choose(condition: Array, if_true: T, if_false: T) -> T:
     """`where` on two pytrees of one structure."""
     return jax.tree.map(functools.partial(jnp.where, condition), if_true, if_false)
+
+
+def any_of(masks: Iterable[Array]) -> Bool[Array, ""]:
+    """Whether any entry holds. On CPU a maximum of floats is one call, and `any` five kernels."""
+    tops = (jnp.max(mask.astype(jnp.float32), initial=0) for mask in masks)
+    return functools.reduce(jnp.maximum, tops, jnp.float32(0)) > 0
 
 
 def indices(array: np.ndarray) -> Int[Array, "..."]:

@@ -11,11 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from jaxpot.barrier import keep
 from jaxpot.regions import sets
 from jaxpot.regions.layout import Layout
 from jaxpot.regions.links import c_strides, check_links, sub_entries
 from jaxpot.regions.operators import Tables, join
-from jaxpot.regions.reductions import Segments, add_at, indices, keep, take
+from jaxpot.regions.reductions import Segments, add_at, indices, take
 from jaxpot.regions.structure import Structure
 
 # Factors that sit alike in a dense block move as whole tables, if they fill this many entries.
@@ -197,7 +198,7 @@ def _axes(masks: np.ndarray, ranks: np.ndarray) -> Int[np.ndarray, "factor arity
     if sets.sorted_rows(ranks) is not ranks:
         order = (ranks[:, :, None] > ranks[:, None, :]).sum(axis=2, dtype=np.int8)
         axes = np.take_along_axis(axes, order, axis=1)
-    return axes.astype(int)
+    return axes
 
 
 def _alike(blocks: np.ndarray, axes: np.ndarray, dense: np.ndarray) -> list[np.ndarray]:
@@ -205,6 +206,8 @@ def _alike(blocks: np.ndarray, axes: np.ndarray, dense: np.ndarray) -> list[np.n
     # Six bits hold an axis or a block, and a word holds ten of those.
     if axes.shape[1] > 9 or not dense.any():
         return []
+    if (blocks == blocks[0]).all() and all((each == each[0]).all() for each in axes.T):
+        return [np.arange(len(blocks))]
     keys = blocks + axes @ 64 ** np.arange(1, axes.shape[1] + 1)
     kinds, counts = np.unique(keys[dense], return_counts=True)
     return [np.flatnonzero(keys == kind) for kind in kinds[np.argsort(-counts)[:BULK_MOVES]]]
