@@ -92,6 +92,7 @@ def peak_memory(call):
     with tempfile.TemporaryDirectory() as folder, _device_peak() as device:
         path = Path(folder) / "allocations"
         with memray.Tracker(path, file_format=memray.FileFormat.AGGREGATED_ALLOCATIONS):
+            sys.setprofile(None)  # memray would follow every Python call, to say who allocates.
             answer = timed(call)[1]
         with memray.FileReader(path) as reader:
             host = reader.metadata.peak_memory

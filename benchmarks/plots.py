@@ -11,17 +11,17 @@ from benchmarks import results, tables
 
 # A case goes by the first pattern that matches "suite: work, against peer", or else by its suite.
 WORKLOADS = {
-    r"potentials: α = 1\.0": "Exponential",
+    r"potentials: α = (0\.5|1\.3)": "probabilities, α = 0.5 and 1.3",
     "potentials: α = learned": "probabilities, learned α",
+    r"potentials: α = 1\.0": "probabilities, α = 1",
     r"potentials: α = 1\.5": "probabilities, α = 1.5",
-    r"potentials: α = 2": "probabilities, α = 2",
-    "potentials": "probabilities, other α",
+    "potentials: α = 2": "probabilities, α = 2",
+    r"attention: α = \d": "attention, fixed α",
     "attention: α = learned": "attention, learned α",
-    "attention": "attention, fixed α",
-    "bandits: .*vmap of scan": "Tsallis-INF",
-    r"bandits: .* 1 runs?\b": "bandits, a single run",
-    r"bandits: .* \d\d\d+ arms": "bandits, 100 arms or more",
-    "bandits": "bandits, up to 10 arms",
+    r"bandits: .* (\d|10) arms, \d\d+ runs.*numba": "bandits, up to 10 arms",
+    r"bandits: .* arms, \d\d+ runs.*numba": "bandits, more arms",
+    r"bandits: .* 1 run": "bandits, a single run",
+    "bandits: .*vmap of scan": "bandits, against plain JAX",
     "sweeps: Bethe": "Bethe sweeps",
     "sweeps: plaquettes": "plaquette sweeps against plain ones",
     "sweeps: `solve`": "a solve, with its tests",
@@ -48,26 +48,27 @@ def draw(suites):
                 order, label = _workload(suite, row)
                 # Counts of sweeps vary from case to case.
                 peer = re.sub(r"^\d+ |, \d+ sweeps$", "", row["peer"])
-                dot = order, label, peer, row["ratio"], row.get("at_least", {}).get("ratio")
-                (peers if results.is_against_peer(row) else yardsticks).append(dot)
-                if results.is_against_peer(row) and row.get("bytes") and row.get("peer_bytes"):
-                    target = row.get("at_least", {}).get("memory_ratio")
-                    memory.append((order, label, peer, row["peer_bytes"] / row["bytes"], target))
+                targets, is_peer = row.get("at_least", {}), results.is_against_peer(row)
+                if "ratio" in row:
+                    dot = order, label, peer, row["ratio"], targets.get("ratio")
+                    (peers if is_peer else yardsticks).append(dot)
+                if row.get("bytes") and (is_peer or "memory_ratio" in targets):
+                    ratio = max(row["peer_bytes"], 1) / row["bytes"]
+                    memory.append((order, label, peer, ratio, targets.get("memory_ratio")))
             for kind in ("time", "memory"):
                 if (name := f"{kind}_growth") in row:
-                    growth.append(
-                        (len(growth), f"{row['work']}: {kind}", "", row[name], row["at_most"][name])
-                    )
+                    limit = row.get("at_most", {}).get(name)
+                    growth.append((len(growth), f"{row['work']}: {kind}", "", row[name], limit))
     setup = next(iter(suites.values()))[0]["setup"]
     machine = f"{setup['hardware']}, jax {setup['jax']}"
     plots = {
         "speed": ("Speed-up over the fastest peer", peers, 1),
         "yardsticks": ("Speed beside a simpler job", yardsticks, 1),
-        "memory": ("Peak memory of the fastest peer, over jaxpot's", memory, 1),
+        "memory": ("The other side's peak memory, over jaxpot's", memory, 1),
         "scaling": ("Growth at ten times the size", growth, -1),
     }
     return {
-        name: (title, _dots(f"{title}\n{machine}", dots, sign))
+        name: (title, _dots(title, machine, dots, sign))
         for name, (title, dots, sign) in plots.items()
         if dots
     }
@@ -80,7 +81,7 @@ def _workload(suite, row):
     return order, label
 
 
-def _dots(title, dots, sign):
+def _dots(title, machine, dots, sign):
     """`sign` is 1 where a target is a least value, and -1 where it is the most."""
     lines = {}
     for _, label, *dot in sorted(dots, key=lambda dot: dot[0]):
@@ -112,9 +113,9 @@ def _dots(title, dots, sign):
     for side in axes, right:
         side.tick_params(length=0, labelsize=9)
         side.spines[:].set_visible(False)
-    heading, machine = title.split("\n")
-    figure.suptitle(heading, fontweight="bold")
-    axes.set_title(machine, fontsize=9, color="#4a4f57")
+    axes.set_title(title, fontweight="bold", pad=22)
+    above = {"xycoords": "axes fraction", "textcoords": "offset points", "ha": "center"}
+    axes.annotate(machine, (0.5, 1), (0, 7), **above, fontsize=9, color="#4a4f57")
     keys = [Line2D([], [], **_style(kind), label=LEGEND[kind]) for kind in LEGEND if kind in kinds]
     keys.append(Line2D([], [], color="black", marker="|", ms=12, mew=1.6, ls="", label="target"))
     figure.legend(handles=keys, loc="outside lower center", ncols=4, frameon=False, fontsize=9)

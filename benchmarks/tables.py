@@ -114,18 +114,21 @@ def _main_figure(row):
 
 def summary(suites):
     """For each suite, how many of its targets are met, and the range of its ratios."""
-    rows, older = [], sorted({jax_name(run) for runs in suites.values() for run in runs[1:]})
+    lines, older = [], sorted({jax_name(run) for runs in suites.values() for run in runs[1:]})
     for suite, (newest, *rest) in sorted(suites.items()):
-        raced = [(r["ratio"], results.is_against_peer(r)) for r in newest["rows"] if "peer" in r]
+        rows = newest["rows"]
+        raced = [
+            (r["ratio"], results.is_against_peer(r)) for r in rows if {"peer", "ratio"} <= r.keys()
+        ]
         row = {
             "suite": suite,
-            "targets met": _tally(newest["rows"]),
+            "targets met": _tally(rows),
             "speed-up over peers": span([ratio for ratio, is_peer in raced if is_peer]),
             "speed beside yardsticks": span([ratio for ratio, is_peer in raced if not is_peer]),
         }
         met = {jax_name(run): _tally(filter(_main_figure, run["rows"])) for run in rest}
-        rows.append(row | {f"met on {name}": met.get(name, "") for name in older})
-    return markdown(rows)
+        lines.append(row | {f"met on {name}": met.get(name, "") for name in older})
+    return markdown(lines)
 
 
 def _tally(rows):

@@ -90,6 +90,21 @@ def test_peak_memory_sees_memory_that_the_allocator_reuses(ones):
     assert meters.peak_memory(call)[0] == pytest.approx(8e6, rel=0.15)
 
 
+@pytest.mark.parametrize("earlier_peak", [0, 10**9])
+def test_peak_memory_adds_an_accelerators(monkeypatch, earlier_peak):
+    pytest.importorskip("memray")
+    stats = {"bytes_in_use": 10**7, "peak_bytes_in_use": earlier_peak}
+    device = types.SimpleNamespace(memory_stats=stats.copy)
+    monkeypatch.setattr(jax, "local_devices", lambda: [device])
+
+    def call():
+        stats.update(bytes_in_use=11 * 10**7, peak_bytes_in_use=max(earlier_peak, 11 * 10**7))
+        time.sleep(0.3)
+        stats.update(bytes_in_use=10**7)
+
+    assert meters.peak_memory(call)[0] == pytest.approx(1e8, rel=0.05)
+
+
 def test_growth_is_large_over_small(taking):
     row = results.plain(scaling.Growth(lambda size: taking(size**2 / 100), 2).run())
     assert (row["time_growth"], results.verdict(row)) == (100, "missed")

@@ -36,18 +36,18 @@ def build(scopes, variables, states):
         gc.enable()
 
 
-def run(group, propagation, start, energies, sweeps, damping=0.5):
-    fields, tables = energies
-    arrays = infer.BPArrays(-tables.ravel(), start, -fields.ravel())
-    arrays = propagation.run(arrays, num_iters=sweeps, damping=damping, temperature=1.0)
-    return infer.get_marginals(propagation.get_beliefs(arrays))[group]
-
-
-def marginals_function(scopes, variables, states, sweeps):
+def marginals_function(scopes, variables, states, sweeps, damping=0.5):
     """A jitted map from the energies [fields, tables] to the marginals after `sweeps`."""
-    built = build(scopes, variables, states)
-    forget()
-    return jax.jit(lambda energies: run(*built, energies, sweeps))
+    group, propagation, start = build(scopes, variables, states)
+
+    @jax.jit
+    def marginals(energies):
+        fields, tables = energies
+        arrays = infer.BPArrays(-tables.ravel(), start, -fields.ravel())
+        arrays = propagation.run(arrays, num_iters=sweeps, damping=damping, temperature=1.0)
+        return infer.get_marginals(propagation.get_beliefs(arrays))[group]
+
+    return marginals
 
 
 def forget():

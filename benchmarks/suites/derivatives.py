@@ -1,6 +1,7 @@
 """Derivatives of `solve`, against the solve alone and against backpropagation through PGMax."""
 
 import functools
+from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
@@ -73,12 +74,20 @@ def against_backpropagation(side):
     return Race(ours, peers, close_to(1e-3), target=5)
 
 
-def memory_race(side):
-    problem = Problem(side)
-    peer = problem.through_pgmax(200)
-    peers = {"PGMax, 200 sweeps": peer and functools.partial(peer, problem.energies)}
-    ours = problem.call(jax.grad(problem.loss))
-    return Race(ours, peers, close_to(1e-3), memory_target=10, repeats=3)
+@dataclass
+class Memory:
+    """At 200 sweeps PGMax does more than it needs to, so the times are left out."""
+
+    side: int
+
+    def run(self):
+        problem = Problem(self.side)
+        ours, peer = problem.call(jax.grad(problem.loss)), problem.through_pgmax(200)
+        peers = {"PGMax, 200 sweeps": peer and functools.partial(peer, problem.energies)}
+        row = Race(ours, peers, close_to(1e-3), memory_target=10, repeats=1).run()
+        return row | dict.fromkeys(
+            ["seconds", "compile_seconds", "peer_seconds", "ratio", "spread"]
+        )
 
 
 def cases(quick):
@@ -92,4 +101,4 @@ def cases(quick):
     yield f"{loss}, 64×64", case(against_the_solve, side, True)
     yield f"{loss}, plaquettes", case(against_the_solve, side, True, True)
     yield "that gradient on Bethe regions, at equal accuracy", case(against_backpropagation, side)
-    yield "that gradient's memory", case(memory_race, side)
+    yield "that gradient's memory", case(Memory, side)

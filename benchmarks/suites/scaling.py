@@ -21,6 +21,7 @@ class Growth:
 
     job: Callable
     size: int
+    limit: float | None = 12
 
     def run(self):
         small, large = self.job(self.size), self.job(10 * self.size)
@@ -35,7 +36,7 @@ class Growth:
             "time_growth": row["ratio"],
             "spread": row["spread"],
             "memory_growth": memory,
-            "at_most": {"time_growth": 12, "memory_growth": 12},
+            "at_most": {"time_growth": self.limit, "memory_growth": self.limit},
         }
 
 
@@ -72,18 +73,20 @@ def simulate(rounds, runs):
 
 
 def probabilities(length, alpha):
+    function = jax.nn.softmax if alpha is None else jp.Tsallis(alpha).probabilities
+
     @jax.jit
     def both_passes(scores, cotangent):
-        p, pullback = jax.vjp(jp.Tsallis(alpha).probabilities, scores)
+        p, pullback = jax.vjp(function, scores)
         return p, pullback(cotangent)
 
     return functools.partial(both_passes, *jax.random.normal(jax.random.key(0), (2, 32, length)))
 
 
 def cases(quick):
-    def case(name, job, size, **options):
+    def case(name, job, size, limit=12, **options):
         work = name.format(f"{size:,}")
-        return work, functools.partial(Growth, functools.partial(job, **options), size)
+        return work, functools.partial(Growth, functools.partial(job, **options), size, limit)
 
     variables = 16 if quick else 128**2
     yield case("building, Bethe, {} variables", build, variables, regions="Bethe")
@@ -97,3 +100,5 @@ def cases(quick):
     yield case("Tsallis-INF, {} runs", lambda runs: simulate(3000, runs), 1024)
     for alpha in 1.3, 1.5, 2.0:
         yield case(f"α = {alpha}, both passes, 32 rows of {{}}", probabilities, 32768, alpha=alpha)
+    # What leaving the caches, and mapping large arrays afresh, costs on this machine.
+    yield case("jax.nn.softmax, both passes, 32 rows of {}", probabilities, 32768, None, alpha=None)

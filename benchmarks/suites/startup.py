@@ -26,7 +26,7 @@ def first_marginals(side, sweeps):
     scopes, energies = random_model(edges, 2)
     return race(
         lambda: jp.solve(jp.RegionGraph(scopes, 2), energies).marginals,
-        lambda: pgmax_bp.run(*pgmax_bp.build(edges, side**2, 2), energies, sweeps, damping=0.0),
+        lambda: pgmax_bp.marginals_function(edges, side**2, 2, sweeps, damping=0.0)(energies),
         close_to(2e-5),
         4,
     )
@@ -50,5 +50,5 @@ def building(side):
 def cases(quick):
     side = 3 if quick else 1000
     if not quick:
-        yield f"first marginals, {side}×{side}", functools.partial(first_marginals, side, 8)
+        yield f"first marginals, {side}×{side}", functools.partial(first_marginals, side, 10)
     yield f"the plaquette graph against a plain one, {side}×{side}", lambda: building(side)
