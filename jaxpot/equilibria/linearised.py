@@ -15,6 +15,7 @@ from jaxpot.equilibria.arnoldi import NOT_FINITE, rightmost
 from jaxpot.equilibria.matrices import converged_start
 from jaxpot.inference import fluxes
 from jaxpot.inference.fluxes import FluxChoice
+from jaxpot.inference.odds import fastest_sweeper
 from jaxpot.inference.scaling import forbidden, is_forbidden
 from jaxpot.inference.solution import ConvergenceError, Solution
 from jaxpot.regions.calculus import centred, d, delta, table_sums
@@ -115,7 +116,9 @@ def determinant(
     return float(np.prod(-eigenvalues(graph, solution, flux)).real)
 
 
-def _without_trees(graph: RegionGraph, alive: Field) -> tuple[np.ndarray | None, int]:
+def _without_trees(
+    graph: RegionGraph, alive: Field, in_odds: bool
+) -> tuple[np.ndarray | None, int]:
     """A mask that removes the fluxes on trees from a graph of two levels, and their dimension.
 
     Under a named flux their eigenvalues are -1, but in long Jordan blocks, which rounding would
@@ -142,12 +145,12 @@ def _without_trees(graph: RegionGraph, alive: Field) -> tuple[np.ndarray | None,
             leaves.append(parent)
     kept = (degree[outer] > 0) & (degree[inner] > 0)
     mask = Field(jnp.asarray(kept[nerve.owners(1)]), graph.layout, 1)
-    return np.asarray(_joined_slots(graph, mask)) > 0, int(freedom[~kept].sum())
+    return np.asarray(_joined_slots(in_odds, graph, mask)) > 0, int(freedom[~kept].sum())
 
 
-@jax.jit
-def _joined_slots(graph: RegionGraph, flux: Field) -> Array:
-    return join(as_slots(graph, flux))
+@functools.partial(jax.jit, static_argnums=0)
+def _joined_slots(in_odds: bool, graph: RegionGraph, mask: Field) -> Array:
+    return join([part[::2] if in_odds else part for part in as_slots(graph, mask)])
 
 
 class _Sweeps:
@@ -162,14 +165,16 @@ class _Sweeps:
         at, potential = converged_start(graph, solution)
         self.dtype = np.dtype(potential[0].dtype)
         self.tol = 1e-8 if self.dtype == np.float64 else 1e-3
-        self.size = sum(part.size for part in at)
         masked = any(np.asarray(table).max() > forbidden(self.dtype) / 2 for table in potential)
         arrays, rule = eqx.partition(flux, eqx.is_array)
-        with jax.enable_x64(self.dtype == np.float64):
-            derivative, alive = _linearise(rule, graph, arrays, potential, at)
-        self.run = functools.partial(_sweep, graph, derivative, alive if masked else None)
         named = isinstance(flux, str)
-        self.kept, self.tree_modes = _without_trees(graph, alive) if named else (None, 0)
+        # Where nothing is forbidden, every change of the log-odds moves some belief, and P is 1.
+        in_odds = named and not masked and graph.operators.odds is not None
+        self.size = sum(part.size for part in at) // (2 if in_odds else 1)
+        with jax.enable_x64(self.dtype == np.float64):
+            derivative, alive = _linearise(rule, in_odds, graph, arrays, potential, at)
+        self.run = functools.partial(_sweep, in_odds, graph, derivative, alive if masked else None)
+        self.kept, self.tree_modes = _without_trees(graph, alive, in_odds) if named else (None, 0)
 
     def __call__(self, vector: np.ndarray, step: float, count: int) -> np.ndarray:
         vector = self._cut(vector.astype(self.dtype, copy=False))
@@ -180,17 +185,23 @@ class _Sweeps:
         return vector if self.kept is None else vector * self.kept
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(jax.jit, static_argnums=(0, 1))
 def _linearise(
-    rule: FluxChoice, graph: RegionGraph, arrays: Any, potential: Tables, at: Slots
+    rule: FluxChoice, in_odds: bool, graph: RegionGraph, arrays: Any, potential: Tables, at: Slots
 ) -> tuple[Callable[[Slots], Slots], Field]:
-    flux = functools.partial(fluxes.evaluate, graph, eqx.combine(arrays, rule), potential)
     alive = of_tables(graph, potential).map(lambda h: (~is_forbidden(h)).astype(h.dtype))
+    if in_odds:
+        sweeper = fastest_sweeper(graph.operators)
+        return jax.linearize(
+            lambda flux: sweeper.beliefs(potential, flux).log_residual, sweeper.pack(at)
+        )[1], alive
+    flux = functools.partial(fluxes.evaluate, graph, eqx.combine(arrays, rule), potential)
     return jax.linearize(flux, at)[1], alive
 
 
-@jax.jit
+@functools.partial(jax.jit, static_argnums=0)
 def _sweep(
+    in_odds: bool,
     graph: RegionGraph,
     derivative: Callable[[Slots], Slots],
     alive: Field | None,
@@ -201,9 +212,11 @@ def _sweep(
     def advance(_: Array, change: Slots) -> Slots:
         return tuple(old + step * new for old, new in zip(change, derivative(change), strict=True))
 
-    operators = graph.operators
+    operators = (graph.operators.odds if in_odds else None) or graph.operators
     change = split(vector, [block.source.shape for block in operators.outer])
     change = lax.fori_loop(0, count, advance, change)
+    if in_odds:
+        return join(change)
     if alive is None:
         return join(fluxes.primitive(operators, operators.zero_tables(vector.dtype), change))
     return join(as_slots(graph, _least_flux(graph, alive, of_slots(graph, change))))
