@@ -32,9 +32,9 @@ def behind(check: Callable[[Any], Any], value: T) -> T:
     if jax.sharding.get_abstract_mesh().are_all_axes_auto:
         # Each device checks. Otherwise one process would raise, and the others wait for it.
         check = jax.shard_map(check, in_specs=P(), out_specs=P(), check_vma=False)
-    elif not jax.sharding.get_abstract_mesh().manual_axes:
+    elif jax.device_count() == 1 and not jax.sharding.get_abstract_mesh().manual_axes:
         return check(value)
-    # Under `shard_map`, such a check cannot pass on a value that differs between devices.
+    # Such a check would gather a sharded value, and under `shard_map` cannot pass one on.
     passed = check(jnp.array(True))
     arrays, rest = eqx.partition(value, eqx.is_array)
     return eqx.combine(

@@ -106,7 +106,7 @@ def _attend(
     keys, groups = key.shape[-3:-1]
     dtype = jnp.result_type(query, key, value)
     wide = jnp.promote_types(dtype, jnp.float32)
-    key, value = (jnp.repeat(x, heads // groups, axis=-2) for x in (key, value))
+    key, value = (_repeated(x, heads // groups) for x in (key, value))
     scores = jnp.einsum("...thw,...shw->...hts", query, key, preferred_element_type=wide)
     scores *= scale.astype(wide)
 
@@ -126,3 +126,10 @@ def _attend(
 
     weights = potential.probabilities(scores, where=where).astype(dtype)
     return jnp.einsum("...hts,...shw->...thw", weights, value)
+
+
+def _repeated(x: Array, times: int) -> Array:
+    """`jnp.repeat` along the groups, which refuses them when they are sharded."""
+    *batch, groups, width = x.shape
+    copies = jnp.broadcast_to(x[..., None, :], (*batch, groups, times, width))
+    return copies.reshape(*batch, groups * times, width)

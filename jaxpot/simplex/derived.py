@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool
 
 from jaxpot.simplex.newton import find_root
 from jaxpot.simplex.rows import Entries
+from jaxpot.simplex.shards import varying_like
 
 if TYPE_CHECKING:
     from jaxpot.simplex.potential import Potential
@@ -39,8 +40,11 @@ def _broadcast(function: Callable[[Entries], Entries], x: Entries) -> Entries:
 
 @eqx.filter_custom_jvp
 def psi_from_inverse(potential: "Potential", u: Entries) -> Entries:
-    u = _broadcast(potential.inverse, u)
-    info = jnp.finfo(u.dtype)
+    return potential._on_shards(_solve_for_psi, _broadcast(potential.inverse, u))
+
+
+def _solve_for_psi(potential: "Potential", u: Entries, _: tuple) -> Entries:
+    u, info = varying_like(potential, u), jnp.finfo(u.dtype)
     least, most = 4 * info.tiny, info.max / 4
     settled = ~(u > potential.inverse(jnp.asarray(least))) | (u >= potential.bound)
 
@@ -66,15 +70,18 @@ def _psi_jvp(primals: tuple, tangents: tuple) -> tuple[Entries, Entries]:
 
 @eqx.filter_custom_jvp
 def inverse_from_psi(potential: "Potential", z: Entries) -> Entries:
-    z = _broadcast(potential.psi, z)
-    eps = jnp.finfo(z.dtype).eps
+    return potential._on_shards(_solve_for_inverse, _broadcast(potential.psi, z))
+
+
+def _solve_for_inverse(potential: "Potential", z: Entries, _: tuple) -> Entries:
+    z, eps = varying_like(potential, z), jnp.finfo(z.dtype).eps
 
     def probe(u: Entries) -> tuple[Array, Array, Entries]:
         at, slope = potential.psi_and_slope(u)
         close = (z > 0) & (jnp.abs(at - z) <= eps * (2 * z + jnp.abs(u) * slope)) & (at < 2 * z)
         return at <= z, close | ~(z >= 0), u - jnp.log(at / z) * at / slope
 
-    start = jnp.full_like(z, jnp.minimum(potential.bound - 1, 0))
+    start = jnp.zeros_like(z) + jnp.asarray(jnp.minimum(potential.bound - 1, 0), z.dtype)
     root = find_root(probe, -jnp.inf, potential.bound, start)
     # The inverse at 0 is the edge of the support. A psi that merely underflows has none.
     beside = potential.psi(root.upper + 0.01 * jnp.maximum(1, jnp.abs(root.upper)))

@@ -8,11 +8,17 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
+from jaxpot.checks import raise_if
 from jaxpot.simplex.derived import is_zero, parameter_tangent
-from jaxpot.simplex.rows import Entries, PerRow, Rows, Solved, positive_sum
+from jaxpot.simplex.rows import Entries, PerRow, Rows, Solved
 
 if TYPE_CHECKING:
     from jaxpot.simplex.potential import Potential
+
+_NO_ROOT = (
+    "No normaliser gives these scores their total. `psi` must be increasing and positive below "
+    "`bound`, tend to 0 at -inf, and rise far enough for the entries to add up to `total`."
+)
 
 
 def solve(potential: "Potential", rows: Rows) -> Solved:
@@ -25,7 +31,13 @@ def solve(potential: "Potential", rows: Rows) -> Solved:
 
 @eqx.filter_custom_jvp
 def _solve(potential: "Potential", rows: Rows) -> Solved:
-    return potential._solve(rows)
+    def solve_block(potential: "Potential", rows: Rows, across: tuple) -> Solved:
+        return potential._solve(rows.replace(across=rows.across + across))
+
+    solved = potential._on_shards(solve_block, rows, rows.axis)
+    if solved.failed is None:
+        return solved
+    return solved._replace(p=raise_if(solved.p, solved.failed, ValueError(_NO_ROOT)), failed=None)
 
 
 @_solve.def_jvp
@@ -35,7 +47,7 @@ def _solve_jvp(primals: tuple, tangents: tuple) -> tuple[Solved, Solved]:
     respond = eqx.filter_checkpoint(_response, prevent_cse=False)
     d_p, d_shift = respond(primals[0], primals[1], solved, tangents[0], tangents[1])
     # The zero tangents of the flags, sharded as they are.
-    floored, capped = jax.tree.map(lambda x: jax.jvp(lambda: x, (), ())[1], solved[3:])
+    floored, capped = jax.tree.map(lambda x: jax.jvp(lambda: x, (), ())[1], solved[3:5])
     return solved, Solved(d_p, d_shift, jnp.zeros_like(solved.origin), floored, capped)
 
 
@@ -74,7 +86,7 @@ def _response(
     moved = drift + slope * d_shift
     if shortcut and rows.total is None:
         # The same, with no arithmetic on one number per row, which would split XLA's one pass.
-        share = slope / (positive_sum(slope, rows.axis) if stiffness.ndim else stiffness)
+        share = slope / (rows.positive_sum(slope) if stiffness.ndim else stiffness)
         moved = drift - share * excess
     # Selecting last keeps an infinite cotangent of a zero entry, as from log p, out of the rest.
     d_p = jnp.where(free, moved, held)
@@ -174,7 +186,7 @@ def _centred_dual_jvp(primals: tuple, tangents: tuple) -> tuple[PerRow, PerRow]:
     if not is_zero((d_potential, d_rows.prior)):
 
         def penalty(parameters: tuple) -> PerRow:
-            weighted = Rows(rows.y, used, parameters[1], None, None, None, axis=rows.axis)
+            weighted = rows.replace(where=used, prior=parameters[1])
             return regularizer(parameters[0], weighted, solved.p)
 
         d_value -= parameter_tangent(penalty, (potential, rows.prior), (d_potential, d_rows.prior))

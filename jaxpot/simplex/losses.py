@@ -11,6 +11,7 @@ from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
 from jaxpot.simplex import implicit
 from jaxpot.simplex.rows import Entries, PerRow, Rows, as_array, as_float, broadcasts, require
+from jaxpot.simplex.shards import varying_like
 
 if TYPE_CHECKING:
     from jaxpot.simplex.potential import Potential
@@ -22,17 +23,15 @@ def dual(potential: "Potential", rows: Rows) -> PerRow:
     return implicit.centred_dual(potential, rows, solved) + origin * rows.mass
 
 
-def checked_target(target: ArrayLike, shape: tuple[int, ...], axis: int) -> Array:
+def checked_target(target: ArrayLike, rows: Rows) -> Array:
     """Labels as integers with the axis of the classes kept, or distributions as floats."""
     target = as_array(target)
-    if not -len(shape) <= axis < len(shape):
-        return target  # The check of the options names this fault.
-    axis %= len(shape)
+    shape, axis = rows.y.shape, rows.axis
     batch, classes = shape[:axis] + shape[axis + 1 :], shape[axis]
     if jnp.issubdtype(target.dtype, jnp.integer) and target.shape in (batch, ()):
         # A narrow integer type may be unable to hold the number of classes.
-        known = (target <= min(classes - 1, np.iinfo(target.dtype).max)).all()
-        target = require(target, known, f"A label is past the last of the {classes} classes.")
+        known = (target <= min(rows.length - 1, np.iinfo(target.dtype).max)).all()
+        target = require(target, known, f"A label is past the last of the {rows.length} classes.")
         return jnp.expand_dims(jnp.broadcast_to(target, batch), axis).astype(jnp.int32)
     along = axis - len(shape)
     shared = jnp.issubdtype(target.dtype, jnp.floating) and target.ndim == 1 and along == -1
@@ -52,10 +51,10 @@ def checked_target(target: ArrayLike, shape: tuple[int, ...], axis: int) -> Arra
 
 def loss(potential: "Potential", rows: Rows, target: Array) -> PerRow:
     labelled = jnp.issubdtype(target.dtype, jnp.integer)
-    hit = lax.broadcasted_iota(jnp.int32, rows.y.shape, rows.axis) == target
+    hit = rows.positions() == target
     if labelled:
         where = target >= 0 if rows.where is None else rows.where & (target >= 0)
-        rows = eqx.tree_at(lambda rows: rows.where, rows, where, is_leaf=lambda x: x is None)
+        rows = rows.replace(where=where)
         q = jnp.where(hit, rows.mass, 0).astype(rows.y.dtype)
     else:
         q = target.astype(rows.y.dtype)
@@ -96,7 +95,20 @@ def divergence(potential: "Potential", rows: Rows, q: Entries) -> PerRow:
 def sample(
     potential: "Potential", rows: Rows, key: PRNGKeyArray, shape: tuple[int, ...] | None
 ) -> Array:
+    if rows.across:
+        raise ValueError("`sample` takes no `axis_name`. Call it outside `shard_map`.")
+    potential, rows = varying_like((potential, rows), (potential, rows))
     p = potential._checked(implicit.solve(potential, rows).p)
-    # The extra random bits keep the rare entries of a long row at their own rates.
-    drawn = jax.random.categorical(key, jnp.log(p), rows.axis, shape, mode="high")
-    return jnp.where(p.sum(rows.axis) > 0, drawn, -1)
+
+    def draw(key: PRNGKeyArray, p: Entries) -> Array:
+        # The extra random bits keep the rare entries of a long row at their own rates.
+        return jax.random.categorical(key, jnp.log(p), rows.axis, shape, mode="high")
+
+    mass = p.sum(rows.axis)
+    sharding = jax.typeof(mass).sharding
+    if jax.typeof(p).sharding.spec[rows.axis] is None:
+        return jnp.where(mass > 0, draw(key, p), -1)
+    # `categorical` refuses an explicitly sharded row, though the compiler can draw from one.
+    spec = jax.P(*[None] * (len(shape or mass.shape) - mass.ndim), *sharding.spec)
+    with jax.sharding.use_abstract_mesh(sharding.mesh):
+        return jnp.where(mass > 0, jax.sharding.auto_axes(draw, out_sharding=spec)(key, p), -1)

@@ -22,6 +22,7 @@ from jaxpot.simplex.rows import (
     feasible,
     require,
 )
+from jaxpot.simplex.shards import may_be_split, on_shards, split_like, varying_like
 from jaxpot.simplex.solve import solve_rows
 
 
@@ -36,6 +37,7 @@ class Potential(eqx.Module):
     $p_i = \mathrm{clip}(w_i \psi(y_i + \lambda), l_i, c_i)$ with $\sum_i p_i = m$:
 
     - `axis`: the axis to normalise, the last by default.
+    - `axis_name`: inside `jax.shard_map`, the axes of the mesh that split `axis`, if any.
     - `where`: entries that are false here, or score -inf or the dtype's minimum, are left out.
     - `prior`, `floor`, `cap`: $w$, $l$ and $c$, which broadcast to the scores.
     - `total`: $m$, a number or one per row.
@@ -136,9 +138,9 @@ class Potential(eqx.Module):
         >>> print(jp.Tsallis(2.0).loss(jnp.array([[1.0, 0.5], [1.0, 0.5]]), jnp.array([0, -1])))
         [0.0625 0.    ]
         """
-        y = as_float(y)
-        target = losses.checked_target(target, y.shape, options.get("axis", -1))
-        return self._apply(losses.loss, y, options, target)
+        return self._apply(
+            losses.loss, y, options, lambda rows: losses.checked_target(target, rows)
+        )
 
     def regularizer(self, p: ArrayLike, **options: Unpack[Options]) -> Float[Array, "*batch"]:
         r"""$F(p) = \sum_i w_i f(p_i / w_i)$ for each row; `total`, `floor` and `cap` play no part.
@@ -160,7 +162,7 @@ class Potential(eqx.Module):
         if not (broadcasts(p.shape, q.shape) or broadcasts(q.shape, p.shape)):
             raise ValueError(f"`p` has shape {p.shape}, which does not fit `q`'s {q.shape}.")
         p, q = jnp.broadcast_arrays(p.astype(jnp.result_type(p, q)), q)
-        return self._apply(losses.divergence, p, options, q)
+        return self._apply(losses.divergence, p, options, lambda _: q)
 
     def sample(
         self,
@@ -184,10 +186,17 @@ class Potential(eqx.Module):
         return self._apply(implicit.with_normalizer, y, options, reduces=False)
 
     def _apply(
-        self, method: Callable, y: ArrayLike, options: Options, *rest: Any, reduces: bool = True
+        self,
+        method: Callable,
+        y: ArrayLike,
+        options: Options,
+        second: Callable[[Rows], Array] | None = None,
+        reduces: bool = True,
     ) -> Any:
+        """`method(self, rows)`, or `method(self, rows, second(rows))`, on checked arguments."""
         y = as_float(y)
         rows = feasible(checked_rows(y, options))
+        rest = () if second is None else (second(rows),)
         return _compiled(method, self._prepared(rows), rows, rest, reduces, y.dtype)
 
     # What follows is how the solver sees a potential. The built-in families specialise it.
@@ -200,6 +209,11 @@ class Potential(eqx.Module):
     def _steep(self) -> bool:
         """Whether the slope of psi may be unbounded at the edge of the support."""
         return True
+
+    @property
+    def _parameters_broadcast(self) -> bool:
+        """Whether all its arrays broadcast to the scores."""
+        return False
 
     def _known_slopes(self, rows: Rows, solved: Solved) -> tuple[Array, Array] | None:
         """The slopes of the free entries and their sum, if they are cheaper than by `_slope`."""
@@ -215,6 +229,19 @@ class Potential(eqx.Module):
 
     def _solve(self, rows: Rows) -> Solved:
         return solve_rows(self, rows)
+
+    def _on_shards(self, solver: Callable, blocks: Any, axis: int = -1) -> Any:
+        """`solver(self, blocks, across)`, on each device by itself; see `on_shards`."""
+        if may_be_split(jax.tree.leaves(blocks)[0]):
+            if self._parameters_broadcast:
+                return on_shards(
+                    lambda b, _, across: solver(*b[::-1], across), (blocks, self), axis
+                )
+            # Otherwise, if they differ between rows, only the subclass knows how to split them.
+            defined = self.psi if self._defines("psi") else self.inverse
+            if jax.eval_shape(lambda: defined(jnp.array(0.5))).shape == ():
+                return on_shards(lambda b, p, across: solver(p, b, across), blocks, axis, self)
+        return solver(self, blocks, ())
 
     def _checked(self, value: Array) -> Array:
         """`value`, or an error if this potential is seen to decrease."""
@@ -246,9 +273,10 @@ class Potential(eqx.Module):
 def _compiled(
     method: Callable, potential: Potential, rows: Rows, rest: tuple, reduces: bool, dtype: Any
 ) -> Any:
-    rows = eqx.tree_at(lambda rows: rows.y, rows, potential._checked(rows.y))
+    rows, rest = split_like(rows.y, (rows.replace(y=potential._checked(rows.y)), rest))
+    potential, rows, rest = varying_like((potential, rows, rest), (potential, rows, rest))
     result = jax.tree.map(lambda x: x.astype(dtype), method(potential, rows, *rest))
-    return result.squeeze(rows.axis) if reduces else result
+    return rows.agreed(result).squeeze(rows.axis) if reduces else result
 
 
 def _probabilities(potential: Potential, rows: Rows) -> Entries:

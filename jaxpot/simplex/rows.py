@@ -1,5 +1,9 @@
 """A batch of rows to normalise, its solution, and the checks on a caller's arguments."""
 
+import dataclasses
+import functools
+import math
+from collections.abc import Hashable
 from typing import Any, NamedTuple, TypedDict, TypeVar
 
 import equinox as eqx
@@ -7,7 +11,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, ArrayLike, Bool, Float
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
+
+from jaxpot.checks import is_traced, raise_if
+from jaxpot.simplex.shards import split_like, varying_like
 
 Entries = Float[Array, "*shape"]
 # One number per row, with the normalised axis kept at length 1.
@@ -19,6 +26,7 @@ class Options(TypedDict, total=False):
     """The keyword arguments of every method that works on rows; see `Potential`."""
 
     axis: int
+    axis_name: Hashable | tuple[Hashable, ...] | None
     where: ArrayLike | None
     prior: ArrayLike | None
     total: ArrayLike | None
@@ -36,10 +44,26 @@ class Rows(eqx.Module):
     floor: Float[Array, "*#shape"] | None
     cap: Float[Array, "*#shape"] | None
     axis: int = eqx.field(static=True)
+    # The axes of the mesh that split each row, when `y` is one device's part of it.
+    across: tuple[Hashable, ...] = eqx.field(static=True, default=())
+
+    @property
+    def length(self) -> int:
+        """The number of entries in a whole row."""
+        return self.y.shape[self.axis] * self.parts
+
+    @property
+    def parts(self) -> int:
+        return math.prod(map(lax.axis_size, self.across))
 
     @property
     def clips(self) -> bool:
         return self.floor is not None or self.cap is not None
+
+    @property
+    def plain(self) -> bool:
+        """Whether there is no prior, floor or cap."""
+        return not self.clips and self.prior is None
 
     @property
     def weights(self) -> Array | float:
@@ -50,6 +74,14 @@ class Rows(eqx.Module):
     def mass(self) -> Array | float:
         return 1.0 if self.total is None else self.total
 
+    def replace(self, **changes: Any) -> "Rows":
+        return dataclasses.replace(self, **changes)
+
+    def positions(self) -> Int[Array, "*shape"]:
+        """The index of each entry in its whole row."""
+        first = lax.axis_index(self.across) * self.y.shape[self.axis] if self.across else 0
+        return split_like(self.y, lax.broadcasted_iota(jnp.int32, self.y.shape, self.axis)) + first
+
     def live(self) -> Bool[Array, "*shape"]:
         """The entries that are not masked. A NaN score is one of them."""
         live = ~(self.y <= jnp.finfo(self.y.dtype).min)
@@ -57,11 +89,35 @@ class Rows(eqx.Module):
         return live if self.prior is None else live & (self.prior != 0)
 
     def sum(self, entries: Array) -> Array:
-        return jnp.broadcast_to(entries, self.y.shape).sum(self.axis, keepdims=True)
+        return self.sum_parts(self._full(entries).sum(self.axis, keepdims=True))
+
+    def positive_sum(self, terms: Entries, least: Any = None) -> PerRow:
+        """A sum that starts above 0, so that dividing a masked row by it needs no selection.
+
+        By default it starts high enough for the quotient to have finite derivatives.
+        """
+        least = jnp.finfo(terms.dtype).tiny ** 0.45 if least is None else least
+        return self.sum_parts(_sum_from(float(least), self.axis, terms))
 
     def max(self, entries: Array, where: Array) -> PerRow:
-        entries = jnp.broadcast_to(jnp.where(where, entries, -jnp.inf), self.y.shape)
-        return entries.max(self.axis, keepdims=True, initial=-jnp.inf)
+        entries = self._full(jnp.where(where, entries, -jnp.inf))
+        return self.max_parts(entries.max(self.axis, keepdims=True, initial=-jnp.inf))
+
+    def sum_parts(self, sums: T) -> T:
+        """Add up what each device found for its part of the rows."""
+        return varying_like(self.y, lax.psum(sums, self.across)) if self.across else sums
+
+    def max_parts(self, maxima: PerRow) -> PerRow:
+        return varying_like(self.y, lax.pmax(maxima, self.across)) if self.across else maxima
+
+    def agreed(self, values: PerRow) -> PerRow:
+        """Values that all parts of a row share, typed so that `shard_map` knows it."""
+        if not self.across:
+            return values
+        return lax.psum(jnp.where(lax.axis_index(self.across) == 0, values, 0), self.across)
+
+    def _full(self, entries: Array) -> Array:
+        return split_like(self.y, jnp.broadcast_to(entries, self.y.shape))
 
 
 class Solved(NamedTuple):
@@ -72,6 +128,7 @@ class Solved(NamedTuple):
     origin: PerRow
     floored: Bool[Array, "*shape"] | None = None
     capped: Bool[Array, "*shape"] | None = None
+    failed: Bool[Array, "*#shape"] | None = None
 
     def free(self) -> Bool[Array, "*shape"]:
         """The entries that move with their scores."""
@@ -80,14 +137,17 @@ class Solved(NamedTuple):
         return (self.p != 0) & ~self.floored & ~self.capped
 
 
-def positive_sum(terms: Entries, axis: int, least: ArrayLike | None = None) -> PerRow:
-    """A sum that starts above 0, so that dividing a masked row by it needs no selection.
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _sum_from(start: float, axis: int, terms: Entries) -> PerRow:
+    """JAX's own derivative of this reduction would gather a sharded row."""
+    return jnp.expand_dims(
+        lax.reduce(terms, np.asarray(start, terms.dtype), lax.add, (axis,)), axis
+    )
 
-    By default it starts high enough for the quotient to have finite derivatives.
-    """
-    least = jnp.finfo(terms.dtype).tiny ** 0.45 if least is None else least
-    start = np.asarray(least, terms.dtype)
-    return jnp.expand_dims(lax.reduce(terms, start, lax.add, (axis,)), axis)
+
+_sum_from.defjvp(
+    lambda start, axis, x, d_x: (_sum_from(start, axis, *x), d_x[0].sum(axis, keepdims=True))
+)
 
 
 def as_float(x: ArrayLike) -> Array:
@@ -105,19 +165,9 @@ def as_array(x: Any, dtype: Any = None) -> Array:
 
 
 def require(value: T, holds: ArrayLike, message: str) -> T:
-    """Return `value`, or raise: now if `holds` is known, and when `value` is used if it is not."""
-    if isinstance(holds, jax.core.Tracer):  # pyright: ignore[reportAttributeAccessIssue]
-        fails = ~jnp.asarray(holds)
-        if not jax.sharding.get_abstract_mesh().manual_axes:
-            return eqx.error_if(value, fails, message)
-        # Under `shard_map`, `error_if` cannot pass on a value that differs between devices.
-        passed = eqx.error_if(jnp.array(True), fails, message)
-        arrays, rest = eqx.partition(value, eqx.is_array)
-        arrays = jax.tree.map(lambda x: jnp.where(passed, x, jnp.zeros_like(x)), arrays)
-        return eqx.combine(arrays, rest)
-    if not np.asarray(holds).all():
-        raise ValueError(message)
-    return value
+    """`raise_if` for an argument that must meet a condition."""
+    fails = jnp.logical_not(holds) if is_traced(holds) else np.logical_not(holds)
+    return raise_if(value, fails, ValueError(message))
 
 
 def broadcasts(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
@@ -168,7 +218,9 @@ def checked_rows(y: Array, options: Options) -> Rows:
             )
         return value.astype(bool)
 
-    return Rows(y, option("where"), *map(option, _RANGES), axis=axis)
+    names = options.get("axis_name")
+    across = tuple(names) if isinstance(names, tuple | list) else () if names is None else (names,)
+    return Rows(y, option("where"), *map(option, _RANGES), axis=axis, across=across)
 
 
 _RANGES = {
@@ -194,7 +246,7 @@ def feasible(rows: Rows) -> Rows:
     bounds = rows.floor, rows.cap
     for holds, message in zip(_feasibility(rows), _INFEASIBLE, strict=True):
         bounds = require(bounds, holds, message)
-    return Rows(rows.y, rows.where, rows.prior, rows.total, *bounds, axis=rows.axis)
+    return rows.replace(floor=bounds[0], cap=bounds[1])
 
 
 _INFEASIBLE = (
@@ -206,6 +258,7 @@ _INFEASIBLE = (
 
 @jax.jit
 def _feasibility(rows: Rows) -> tuple[Array, Array, Array]:
+    rows = split_like(rows.y, rows)
     live, slack = rows.live(), 1 + 8 * jnp.finfo(rows.y.dtype).eps
     floor = jnp.where(live, 0 if rows.floor is None else rows.floor, 0)
     cap = jnp.where(live, jnp.inf if rows.cap is None else rows.cap, 0)

@@ -18,7 +18,8 @@ from jax import lax
 from jaxtyping import Array
 
 from jaxpot.simplex.newton import find_root
-from jaxpot.simplex.rows import Entries, PerRow, Rows, positive_sum
+from jaxpot.simplex.rows import Entries, PerRow, Rows
+from jaxpot.simplex.shards import partly_automatic
 from jaxpot.simplex.solve import blend_share
 
 # XLA's CPU library fuses no operation on fewer numbers than this.
@@ -32,16 +33,16 @@ _HOPEFUL_STEPS = 10
 def softmax_rows(rows: Rows) -> tuple[Entries, PerRow, PerRow]:
     """The probabilities, the log-probability of the top score, and the top score."""
     y = rows.y if rows.where is None else jnp.where(rows.where, rows.y, -jnp.inf)
-    top = _top(y, rows.axis)
+    top = _top(y, rows)
     p, mass = _normalized(jnp.exp(y - top), rows)
     return p, jnp.log(rows.mass / mass), top
 
 
 def tsallis_rows(alpha: float | Array, rows: Rows) -> tuple[Entries, PerRow, PerRow]:
     """The probabilities, the probability of the top score, and the top score."""
-    axis, n, y = rows.axis, rows.y.shape[rows.axis], rows.y
+    axis, n, y = rows.axis, rows.length, rows.y
     fixed = alpha if isinstance(alpha, float) else math.nan
-    grouped = 1.2 < fixed <= 2 and n >= _LONG_ROW
+    grouped = 1.2 < fixed <= 2 and y.shape[axis] >= _LONG_ROW and not partly_automatic(y)
     # A sparse potential gives the dtype's minimum no weight by itself.
     if rows.where is not None or not fixed > 1:
         y = jnp.where(rows.live(), y, -jnp.inf)
@@ -52,24 +53,24 @@ def tsallis_rows(alpha: float | Array, rows: Rows) -> tuple[Entries, PerRow, Per
 
     # Few scores are in the support, and most of them are the largest in their group.
     leaders = _group_maxima(y, axis) if grouped else y
-    top = _top(leaders, axis)
+    top = _top(leaders, rows)
     start = jnp.full_like(top, goal)
     if grouped or fixed in (1.5, 2) or _is_smooth(d):
         # The equation is convex and starts above its root, so these steps need no safeguard.
-        steps = math.ceil(math.log2(leaders.shape[axis]) * 0.8 * (fixed - 1))
-        rough = _probe(d, leaders, top, axis, goal, rough=_is_smooth(d))
+        steps = math.ceil(math.log2(leaders.shape[axis] * rows.parts) * 0.8 * (fixed - 1))
+        rough = _probe(d, leaders, top, rows, goal, rough=_is_smooth(d))
         start = lax.fori_loop(0, steps, lambda _, c: rough(c)[2], start)
         start = jnp.where(start > 0, start, goal)
     flat = goal * jnp.asarray(n, y.dtype) ** -d
     lower = jnp.maximum(0.99 * jnp.minimum(goal, flat), 4 * jnp.finfo(y.dtype).tiny)
     upper = 1.01 * jnp.maximum(goal, flat)
-    root = find_root(_probe(d, y, top, axis, goal), lower, upper, start, hopeful=_HOPEFUL_STEPS)
+    root = find_root(_probe(d, y, top, rows, goal), lower, upper, start, hopeful=_HOPEFUL_STEPS)
     r, slope, unit = _terms(d, y, top, root.value)
     if _is_smooth(d):
         # One more Newton step, taken on the terms themselves, saves a pass with a power in it.
         # With few rows, any arithmetic on one number per row would split the pass in two.
         wanted, found = rows.mass * d ** (-1 / d), rows.sum(r)
-        stiffness = positive_sum(slope, axis)
+        stiffness = rows.positive_sum(slope)
         share = slope / stiffness
         r = jnp.maximum(0 * top, r + (share * wanted - share * found))
         unit *= 1 + (wanted - found) * d / root.value / stiffness
@@ -78,7 +79,7 @@ def tsallis_rows(alpha: float | Array, rows: Rows) -> tuple[Entries, PerRow, Per
     def blended(state: tuple) -> tuple:
         def scale_and_mass(c: PerRow) -> tuple[PerRow, PerRow]:
             r, _, unit = _terms(d, y, top, c)
-            mass = positive_sum(r, axis, jnp.finfo(r.dtype).tiny)
+            mass = rows.positive_sum(r, jnp.finfo(r.dtype).tiny)
             # The top probability is c^(1/d), except that near alpha = 1 this has no digits.
             scale = jnp.where(jnp.abs(d) < 0.25, rows.mass / mass, c ** (1 / d) / unit)
             return scale, scale * mass
@@ -100,14 +101,14 @@ def tsallis_rows(alpha: float | Array, rows: Rows) -> tuple[Entries, PerRow, Per
 
 
 def _probe(
-    d: float | Array, y: Entries, top: PerRow, axis: int, goal: Array | float, rough: bool = False
+    d: float | Array, y: Entries, top: PerRow, rows: Rows, goal: Array | float, rough: bool = False
 ) -> Callable:
     """One pass over the scores, for `find_root`. A `rough` one only serves to find a start."""
-    n, eps = y.shape[axis], jnp.finfo(y.dtype).eps
+    n, eps = y.shape[rows.axis] * rows.parts, jnp.finfo(y.dtype).eps
 
     def probe(c: PerRow) -> tuple[Array, Array, PerRow]:
         r, slope, unit = (_rough_terms if rough else _terms)(d, y, top, c)
-        mass, slope = _paired_sums(r, slope, axis)
+        mass, slope = rows.sum_parts(_paired_sums(r, slope, rows.axis))
         mass = mass / unit
         if _from_edge(d):
             slope = slope * (c / d) / unit
@@ -201,12 +202,12 @@ def _group_maxima(y: Entries, axis: int) -> Entries:
     return jnp.concatenate([maxima, rest], axis)
 
 
-def _top(y: Entries, axis: int) -> PerRow:
+def _top(y: Entries, rows: Rows) -> PerRow:
     """The largest score; in a masked row, a finite number far above its entries."""
     least = np.nextafter(jnp.finfo(y.dtype).min, 0, dtype=y.dtype)
-    return jnp.expand_dims(lax.reduce(y, least, lax.max, (axis,)), axis)
+    return rows.max_parts(jnp.expand_dims(lax.reduce(y, least, lax.max, (rows.axis,)), rows.axis))
 
 
 def _normalized(r: Entries, rows: Rows) -> tuple[Entries, PerRow]:
-    mass = positive_sum(r, rows.axis, jnp.finfo(r.dtype).tiny)
+    mass = rows.positive_sum(r, jnp.finfo(r.dtype).tiny)
     return (r / mass if rows.total is None else r / mass * rows.total), mass

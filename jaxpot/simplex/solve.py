@@ -8,15 +8,10 @@ from jax import lax
 from jaxtyping import Array
 
 from jaxpot.simplex.newton import Root, find_root
-from jaxpot.simplex.rows import Entries, PerRow, Rows, Solved, require
+from jaxpot.simplex.rows import Entries, PerRow, Rows, Solved
 
 if TYPE_CHECKING:
     from jaxpot.simplex.potential import Potential
-
-_NO_ROOT = (
-    "No normaliser gives these scores their total. `psi` must be increasing and positive below "
-    "`bound`, tend to 0 at -inf, and rise far enough for the entries to add up to `total`."
-)
 
 
 def blend(light: Entries, heavy: Entries, total: Array | float, add_up: Callable) -> Entries:
@@ -96,22 +91,23 @@ def solve_rows(potential: "Potential", rows: Rows) -> Solved:
 
     (light, slope), (heavy, _) = entries(origin, root.lower), entries(origin, root.upper)
     p = blend(jnp.clip(light, floor, cap), jnp.clip(heavy, floor, cap), total, rows.sum)
+    failed = None
     if not potential._known_to_increase:
         rising = rows.sum((slope < 0) | (light < 0)) == 0
         reached = jnp.abs(rows.sum(p) - total) <= 64 * eps * total
         bracketed = jnp.isfinite(root.lower) & jnp.isfinite(root.upper)
-        p = require(p, idle | (rising & reached & bracketed), _NO_ROOT)
+        failed = ~(idle | (rising & reached & bracketed))
     shift = jnp.where(undefined, jnp.nan, jnp.where(idle, 0, root.value))
     p = jnp.where(undefined, jnp.nan, p)
     if not rows.clips:
-        return Solved(p, shift, origin)
+        return Solved(p, shift, origin, failed=failed)
 
     # A row whose entries all sit at a bound, to rounding, does not move with its scores.
     full, empty = p >= cap * (1 - 8 * eps), p <= floor * (1 + 8 * eps)
     stuck = rows.sum(~full & ~empty) == 0
     capped = jnp.where(stuck, full, light >= cap) & live & ~undefined
     floored = jnp.where(stuck, empty, heavy <= floor) & live & ~undefined & ~capped
-    return Solved(p, shift, origin, floored, capped)
+    return Solved(p, shift, origin, floored, capped, failed)
 
 
 def _widened(end: PerRow, direction: int) -> PerRow:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
+from jaxpot.checks import is_traced
 from jaxpot.simplex.potential import Potential
 from jaxpot.simplex.rows import Entries, Rows, Solved, as_float, per_row, require
 from jaxpot.simplex.scaled import softmax_rows, tsallis_rows
@@ -107,20 +108,19 @@ class AbstractTsallis(Potential):
     def _steep(self) -> bool:
         return not isinstance(self.alpha, float) or self.alpha > 2
 
+    @property
+    def _parameters_broadcast(self) -> bool:
+        return True
+
     def _known_slopes(self, rows: Rows, solved: Solved) -> tuple[Array, Array] | None:
         p = solved.p
         if self._is(1) and not rows.clips:
             return p, jnp.asarray(rows.mass, p.dtype)
-        if self._is(2) and not rows.clips and rows.prior is None:
+        if self._is(2) and rows.plain:
             # The size of the support, in arithmetic that XLA streams and that keeps a NaN.
             support = jnp.minimum(0 * solved.origin + 1, p * jnp.finfo(p.dtype).max)
             return jax.lax.stop_gradient((support, rows.sum(support)))
-        if (
-            isinstance(self.alpha, float)
-            and self.alpha < 2
-            and not rows.clips
-            and rows.prior is None
-        ):
+        if isinstance(self.alpha, float) and self.alpha < 2 and rows.plain:
             slope = _power_of_probability(p, 2 - self.alpha)
             return slope, rows.sum(slope)
         return None
@@ -134,7 +134,7 @@ class AbstractTsallis(Potential):
         return Tsallis(require(alpha, (alpha > 0) & (alpha < jnp.inf), _BAD_ALPHA))
 
     def _solve(self, rows: Rows) -> Solved:
-        if rows.clips or rows.prior is not None:
+        if not rows.plain:
             return solve_rows(self, rows)
         if self._is(1):
             return Solved(*softmax_rows(rows))
@@ -204,7 +204,7 @@ class Tsallis(AbstractTsallis):
     alpha: float | Float[Array, "..."]
 
     def __init__(self, alpha: ArrayLike) -> None:
-        if not isinstance(alpha, jax.core.Tracer):  # pyright: ignore[reportAttributeAccessIssue]
+        if not is_traced(alpha):
             known = np.asarray(alpha)
             require(None, (known > 0) & (known < np.inf), _BAD_ALPHA)
         fixed = isinstance(alpha, int | float | np.integer | np.floating)

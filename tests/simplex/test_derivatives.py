@@ -10,6 +10,8 @@ from numpy.testing import assert_allclose
 import jaxpot as jp
 from tests.simplex.oracle import SemiBandit, Softplus
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 FAMILIES = {
     "exponential": jp.Exponential,
     "entmax": lambda: jp.Tsallis(1.5),

@@ -9,6 +9,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 import jaxpot as jp
 from tests.simplex.oracle import SemiBandit, Softplus
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 LEAST = np.finfo(np.float32).min
 CASES = {
     "exponential": (jp.Exponential(), {}),

@@ -1,0 +1,156 @@
+"""Scores sharded by rows or along each row: the same results, and no needless communication."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
+
+import jaxpot as jp
+from tests.devices.tools import assert_same, automatic, collectives, put, simulated_only
+from tests.simplex.oracle import SemiBandit
+
+ROWS, LENGTH = 8, 2048
+RNG = np.random.default_rng(0)
+# From flat to peaked, so that the devices take different numbers of steps.
+Y = np.float32(RNG.normal(size=(ROWS, LENGTH)) * np.geomspace(0.01, 10, ROWS)[:, None])
+WEIGHTS = np.float32(RNG.uniform(0.5, 2, Y.shape))
+LABELS = np.int32([0, 700, 1100, 2047, -1, 512, 511, 1536])
+ALPHA = np.linspace(1.2, 1.8, ROWS, dtype=np.float32)[:, None]
+
+
+def sparsemax(alpha, weights):
+    return jp.Tsallis(2.0), {}
+
+
+def learned(alpha, weights):
+    return jp.Tsallis(alpha), {}
+
+
+def with_options(alpha, weights):
+    options = {"where": weights > 0.6, "prior": weights, "floor": 1e-5, "cap": 0.3, "total": alpha}
+    return jp.Tsallis(1.5), options
+
+
+def results(case, y, weights, labels, alpha, **names):
+    """P, the loss and the normaliser, with the gradients of a mixture of them."""
+
+    def mixture(y, weights, alpha):
+        potential, options = case(alpha, weights)
+        p = potential.probabilities(y, **options, **names)
+        loss = potential.loss(y, labels, **options, **names)
+        return p, jnp.where(loss < jnp.inf, loss, 0)
+
+    values, pullback = jax.vjp(mixture, y, weights, alpha)
+    return values, pullback((weights, alpha[:, 0]))
+
+
+@functools.cache
+def on_one_device(case):
+    return jax.jit(functools.partial(results, case))(Y, WEIGHTS, LABELS, ALPHA)
+
+
+def communication(case, mesh, rows, length, manual=False):
+    """Compare the results with one device's, and list the program's collectives."""
+    program = functools.partial(results, case)
+    if manual:
+        entries, column = PartitionSpec(rows, length), PartitionSpec(rows)
+        program = jax.shard_map(
+            functools.partial(program, axis_name=length),
+            mesh=mesh,
+            in_specs=(entries, entries, column, column),
+            out_specs=((entries, column), (entries, entries, column)),
+        )
+    arguments = *put((Y, WEIGHTS), mesh, rows, length), *put((LABELS, ALPHA), mesh, rows)
+    compiled = jax.jit(program).lower(*arguments).compile()
+    assert_same(compiled(*arguments), on_one_device(case), rtol=1e-4, atol=1e-5)
+    return collectives(compiled)
+
+
+def assert_only_flags(found):
+    """Checks of traced input tell every device their verdict, outside the loops."""
+    assert all(c.kind == "all-reduce" and c.bytes <= 32 and not c.in_loop for c in found), found
+
+
+def assert_only_scalars(found, rows=ROWS):
+    assert {c.kind for c in found} == {"all-reduce"}, found
+    assert 0 < max(c.entries for c in found if c.in_loop) <= 3 * rows, found
+    assert max(c.entries for c in found) <= 32 * rows, max(found)
+
+
+def grid(mesh, kind):
+    return jax.sharding.Mesh(mesh.devices.reshape(2, 2), ("rows", "length"), (kind, kind))
+
+
+def check_rows_are_solved_apart(mesh):
+    assert_only_flags(communication(sparsemax, mesh, "devices", None))
+    assert_only_flags(communication(learned, automatic(mesh), "devices", None))
+
+
+def check_a_row_is_split_along_its_length(mesh):
+    assert_only_scalars(communication(learned, mesh, None, "devices"))
+    assert_only_scalars(communication(sparsemax, grid(mesh, AxisType.Auto), "rows", "length"), 4)
+
+
+@simulated_only
+def check_every_option(mesh):
+    for kind in AxisType.Explicit, AxisType.Auto:
+        assert_only_scalars(communication(with_options, grid(mesh, kind), "rows", "length"), 4)
+
+
+@simulated_only
+def check_inside_shard_map(mesh):
+    assert_only_flags(communication(sparsemax, mesh, "devices", None, manual=True))
+    assert_only_scalars(communication(learned, mesh, None, "devices", manual=True))
+    assert_only_scalars(communication(with_options, mesh, None, "devices", manual=True))
+    with pytest.raises(ValueError, match="axis_name"):
+        jp.Tsallis(2).sample(jax.random.key(0), Y, axis_name="devices")
+
+
+@simulated_only
+def check_under_vmap(mesh):
+    program = jax.jit(jax.vmap(jp.Tsallis(2.0).probabilities))
+    for devices in mesh, automatic(mesh):
+        y = put(Y, devices, "devices")
+        compiled = program.lower(y).compile()
+        assert not collectives(compiled), collectives(compiled)
+        assert_same(compiled(y), on_one_device(sparsemax)[0][0])
+
+
+@simulated_only
+def check_a_potential_with_loops_of_its_own(mesh):
+    program, y = jax.jit(SemiBandit(0.7).probabilities), Y[:, :8]
+    compiled = program.lower(put(y, automatic(mesh), "devices")).compile()
+    assert_only_flags(collectives(compiled))
+    assert_same(compiled(put(y, automatic(mesh), "devices")), program(y))
+
+
+@simulated_only
+def check_shardings_that_only_the_compiler_makes(mesh):
+    """Blocks of unequal size, and two axes that each take a part of one axis of the mesh."""
+    mesh, solve = automatic(mesh), jp.Tsallis(2.0).probabilities
+
+    def program(y):
+        along = NamedSharding(mesh, PartitionSpec(None, "devices"))
+        uneven = jax.lax.with_sharding_constraint(y[:, :11], along)
+        return solve(uneven), solve(y.reshape(2, 4, -1))
+
+    uneven, folded = jax.jit(program)(put(Y, mesh, "devices"))
+    assert_same(uneven, solve(Y[:, :11]))
+    assert_same(folded.reshape(Y.shape), on_one_device(sparsemax)[0][0])
+
+
+@simulated_only
+def check_attention_by_batch_and_head(mesh):
+    def energy(potential, x):
+        shared = x.reshape(2, 8, 2, 2, 8).sum(3)  # Two heads to a group.
+        return jnp.sum(jp.nn.attention(x, shared, shared, potential=potential, is_causal=True) ** 2)
+
+    gradient, mesh = jax.jit(jax.grad(energy, (0, 1))), grid(mesh, AxisType.Explicit)
+    potential, x = jp.Tsallis(ALPHA[:4, None]), Y[5, :512].reshape(2, 8, 4, 8)
+    arguments = put(potential, mesh, "length"), put(x, mesh, "rows", None, "length")
+    compiled = gradient.lower(*arguments).compile()
+    assert_only_flags(collectives(compiled))
+    assert_same(compiled(*arguments), gradient(potential, x), rtol=1e-4, atol=1e-5)
