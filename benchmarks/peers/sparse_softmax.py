@@ -6,11 +6,12 @@ is an array, in alpha. A peer that is not installed is `None`.
 
 import functools
 import importlib.util
-import time
 
 import jax
 import numpy as np
 import optax
+
+from benchmarks import harness, meters
 
 # How far from the true P a peer may be. jaxpot is held to a tenth of this.
 TOLERANCE = 1e-5
@@ -68,7 +69,7 @@ def _entmax(y, alpha, cotangent, truth):
     import entmax
     import torch
 
-    scores = torch.tensor(np.asarray(y), requires_grad=cotangent is not None)
+    scores = harness.to_torch(y, cotangent is not None)
     inputs, fixed = [scores], isinstance(alpha, float)
     if fixed and alpha in (1.5, 2):
         exact = entmax.sparsemax if alpha == 2 else entmax.entmax15
@@ -78,24 +79,22 @@ def _entmax(y, alpha, cotangent, truth):
         solve = min((functools.partial(exact, scores, k=k) for k in sizes or {None}), key=_seconds)
     else:
         if not fixed:
-            alpha = torch.tensor(float(alpha), requires_grad=cotangent is not None)
+            alpha = harness.to_torch(alpha, cotangent is not None)
             inputs.append(alpha)
         bisect = functools.partial(entmax.entmax_bisect, scores, alpha)
-        iterations = _fewest_iterations(lambda n: bisect(n_iter=n).detach(), truth)
+        iterations = _fewest_iterations(lambda n: bisect(n_iter=n).detach().cpu(), truth)
         solve = functools.partial(bisect, n_iter=iterations)
     if cotangent is None:
-        return lambda: (solve().numpy(),)
-    weights = torch.tensor(np.asarray(cotangent))
+        return lambda: (solve(),)
+    weights = harness.to_torch(cotangent)
 
     def run():
         p = solve()
-        return tuple(x.detach().numpy() for x in (p, *torch.autograd.grad(p, inputs, weights)))
+        return p.detach(), *torch.autograd.grad(p, inputs, weights)
 
     return run
 
 
 def _seconds(call):
     call()
-    start = time.perf_counter()
-    call()
-    return time.perf_counter() - start
+    return meters.timed(call)[0]

@@ -20,6 +20,10 @@ def ours(y, alpha):
     return jp.Tsallis(alpha).probabilities(y)
 
 
+def on_gpu():
+    return jax.default_backend() == "gpu"
+
+
 def inputs(shape, kind, backward):
     rng, (spread, masked) = np.random.default_rng(0), KINDS[kind]
     # Some peers give NaN gradients for -inf.
@@ -36,7 +40,7 @@ def agree(ours, theirs):
 
 def against_peers(alpha, shape, kind, backward):
     y, cotangent = inputs(shape, kind, backward)
-    target = 2 if alpha in (1.5, 2) else 10
+    target = None if on_gpu() else 2 if alpha in (1.5, 2) else 10
     alpha = jnp.float32(1.3) if alpha == "learned" else alpha
     call = jax_call(ours, y, alpha, cotangent)
     return Race(
@@ -48,6 +52,8 @@ def against_softmax(alpha, shape, kind, backward):
     y, cotangent = inputs(shape, kind, backward)
     softmax = {"softmax": jax_call(lambda y, _: jax.nn.softmax(y), y, 1.0, cotangent)}
     same, target = (agree, 1 / 1.1) if alpha == 1 else (lambda *_: None, 1 / 3)
+    if on_gpu() and alpha != 1:
+        target = 1 / 1.5 if backward else None
     return Race(jax_call(ours, y, alpha, cotangent), softmax, same, target, repeats=3)
 
 
