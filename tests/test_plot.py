@@ -155,8 +155,8 @@ def test_regret_has_a_curve_and_a_band_for_each_instance(ax, simulation, band):
 
 def test_several_learners_share_one_explanation_of_the_band(ax, simulation):
     for number, name in enumerate("ab"):
-        one = eqx.tree_at(lambda s: s.regret, simulation, simulation.regret[number])
-        plot.regret(one, ax, label=name)
+        plot.regret(simulation, ax, instance=number, label=name)
+        assert_allclose(labelled(ax, name).get_ydata(), np.mean(simulation.regret[number], 0), 1e-6)
     assert legend(ax) == ["a", "b", "95% confidence in the mean"]
     assert labelled(ax, "a").get_color() != labelled(ax, "b").get_color()
 
@@ -172,6 +172,8 @@ def test_one_run_at_one_checkpoint_is_a_dot_without_a_band(ax, simulation):
 def test_regret_refuses_a_percentage_and_a_crowd(simulation):
     with pytest.raises(ValueError, match="between 0 and 1"):
         plot.regret(simulation, level=95)
+    with pytest.raises(ValueError, match=r"batch has shape \(2,\)"):
+        plot.regret(simulation, instance=(0, 0))
     with pytest.raises(ValueError, match="too many curves"):
         plot.regret(eqx.tree_at(lambda s: s.regret, simulation, np.zeros((50, 2, 3))))
 
@@ -255,7 +257,8 @@ def test_many_states_show_the_most_probable_and_a_tie_is_blank(ax, states):
     ],
 )
 def test_chains_and_chosen_states(ax, shape, state, shown):
-    plot.marginals(LAWS, shape, ax, state=state, colorbar=False)
+    plot.marginals(LAWS, shape, ax, state=state, colorbar=False, cmap="gray")
+    assert ax.images[0].get_cmap().name == "gray"
     assert_allclose(ax.images[0].get_array(), shown)
 
 

@@ -61,7 +61,7 @@ def members(shape: tuple[int, ...], style: dict[str, Any]) -> list[tuple[tuple, 
     if np.prod(shape) > MOST_CURVES:
         raise ValueError(
             f"a batch of shape {shape} has too many curves to tell apart; the limit is"
-            f" {MOST_CURVES}. Pick members with jax.tree.map(lambda x: x[i], ...)"
+            f" {MOST_CURVES}, so draw one member of it"
         )
     name = style.get("label") or ""
     return [(i, style | {"label": f"{name} {list(i)}".lstrip()}) for i in np.ndindex(shape)]

@@ -21,6 +21,7 @@ def regret(
     *,
     band: Literal["mean", "runs"] | None = "mean",
     level: float = 0.95,
+    instance: int | tuple[int, ...] = (),
     **style: Any,
 ) -> Axes:
     r"""Draw the mean pseudo-regret over the runs, in a band. A single run has no band.
@@ -32,6 +33,7 @@ def regret(
             checkpoint, which narrows with more runs; `"runs"` for the quantiles between which the
             middle runs lie, which do not; or `None`.
         level: the confidence, or the share of the runs.
+        instance: the index of one instance of a batch, to draw that alone.
         style: properties of the line, such as `label` and `color`.
 
     >>> arms, key = jp.bandits.Bernoulli([0.2, 0.8]), jax.random.key(0)
@@ -45,6 +47,9 @@ def regret(
     if not 0 < level < 1:
         raise ValueError(f"level must lie between 0 and 1, as 0.95 does, not {level}")
     regrets = np.asarray(result.regret, float)
+    if np.size(instance) > regrets.ndim - 2:
+        raise ValueError(f"instance is {instance}, but the batch has shape {regrets.shape[:-2]}")
+    regrets = regrets[instance]
     # Under `vmap` every member has a copy of the checkpoints.
     rounds = np.asarray(result.checkpoints).reshape(-1, regrets.shape[-1])[0]
     members = canvas.members(regrets.shape[:-2], style)

@@ -20,6 +20,7 @@ def marginals(
     *,
     state: int | None = None,
     colorbar: bool = True,
+    **style: Any,
 ) -> Axes:
     """Draw the marginals of the sites of `jp.lattice(shape)`, as an image.
 
@@ -34,6 +35,7 @@ def marginals(
         ax: where to draw; by default a new figure.
         state: show the probability of this state instead.
         colorbar: whether to add the scale. Probabilities always run from 0 to 1.
+        style: properties of the image, such as `cmap`.
 
     >>> scopes, states, energies = jp.ising(jp.lattice((3, 3)), 0.4, 0.1)
     >>> run = jp.diffuse(jp.RegionGraph(scopes, states), energies, steps=100)
@@ -46,24 +48,26 @@ def marginals(
         raise ValueError(f"state is {state}, but the states are 0 to {states - 1}")
     ax = canvas.axes(ax, (6.5, 2.4) if is_chain else (4.8, 3.9))
     probability: dict[str, Any] = {"cmap": "Blues", "vmin": 0, "vmax": 1}
+    shows_winner = not is_chain and state is None and states > 2
     if is_chain:
         first, last = (0, states - 1) if state is None else (state, state)
         extent = (-0.5, len(laws) - 0.5, first - 0.5, last + 0.5)
         rows = laws.T[first : last + 1]
         image = ax.imshow(rows, origin="lower", extent=extent, aspect="auto", **probability)
         label = "probability"
-    elif state is None and states > 2:
+    elif shows_winner:
         image, label = _most_probable(ax, laws), "most probable state (pale if narrowly)"
     else:
         if states == 2:
             probability["cmap"] = "RdBu"  # White for an even chance.
         image = ax.imshow(laws[..., state or 0], origin="upper", **probability)
         label = f"probability of state {state or 0}"
+    image.set(**style)
     ax.set(xlabel="site" if is_chain else "column", ylabel="state" if is_chain else "row")
     canvas.whole_ticks(ax.xaxis, ax.yaxis)
     if colorbar:
         bar = ax.figure.colorbar(image, ax=ax, label=label, pad=0.03)
-        if image.get_clim() != (0, 1):
+        if shows_winner:
             canvas.whole_ticks(bar.ax.yaxis)
     if isinstance(solution, Solution) and not solution.converged:
         box = {"facecolor": "white", "edgecolor": canvas.COLOURS[1]}
