@@ -1,10 +1,12 @@
 # %% [markdown]
-# # Energy against temperature on a graph with two loops
+# # Figure 1: energy against temperature
 #
-# Figure 1 of O. Peltre's *Local Max-Entropy and Free Energy Principles* shows that belief
-# propagation can have several equilibria at one temperature. Where do they appear, and which are
-# stable? The paper gives no parameters, so this uses an Ising model on two triangles that share a
-# spin, and tunes its coupling to put each kind of singularity at β = 1.
+# **Where does belief propagation gain more equilibria, and which of them are stable?**
+#
+# Figure 1 of O. Peltre's *Local Max-Entropy and Free Energy Principles* shows several at one
+# temperature, on a graph with two loops. The paper gives no parameters, so this uses an Ising model
+# on two triangles that share a spin, and tunes its coupling to put each kind of singularity at β =
+# 1.
 
 # %%
 from pathlib import Path
@@ -12,7 +14,6 @@ from pathlib import Path
 import jax
 import matplotlib.pyplot as plt
 import numpy as np
-from matplotlib.lines import Line2D
 
 import jaxpot as jp
 
@@ -51,10 +52,9 @@ for point, kind, known in [
     np.testing.assert_allclose((point.parameter, point.energy), known, rtol=0, atol=1e-9)
 
 # %% [markdown]
-# ## The figure
+# ## The branches in β
 #
-# The lines are branches in β, and the circles are where diffusions from random homologous starts
-# βh + δφ come to rest. Those find only the stable branches.
+# With those couplings, each singularity lies at β = 1. `switch` leaves a branch at its pitchfork.
 
 # %%
 LOW, HIGH = 0.4, 1.6
@@ -67,7 +67,12 @@ assert not regular.singular_points
 for branch in (symmetric, pair):
     np.testing.assert_allclose([point.parameter for point in branch.singular_points], [1.0])
 
+# %% [markdown]
+# Diffusions from random homologous starts $\beta h + \delta \varphi$ should come to rest on the
+# stable branches, and nowhere else.
 
+
+# %%
 @jax.jit
 def settle(tables, betas, keys):
     def run(beta, key):
@@ -79,40 +84,46 @@ def settle(tables, betas, keys):
 
 betas = np.repeat(np.arange(LOW + 0.05, HIGH, 0.1), 24)
 keys = jax.random.split(jax.random.key(0), len(betas))
+panels = [
+    (f"(a) Cuspidal: $J = {pitchfork.parameter:.4f}$, $B = 0$", symmetric, prongs),
+    (f"(b) Generic: $J = {fold.parameter:.4f}$, $B = 0.1$", regular, [pair]),
+]
+settled = [jax.device_get(settle(tables, betas, keys)) for tables in (cusp, generic)]
+for runs, (_, main, others) in zip(settled, panels, strict=True):
+    assert runs.converged.all()
+    for beta in np.unique(betas):
+        stable = [x.energy for branch in (main, *others) for x in branch.at(beta) if x.stable]
+        assert np.abs(runs.energy[betas == beta, None] - np.array(stable)).min(1).max() < 1e-6
+
+drop = pair.singular_points[0].energy, regular.at(1.0)[0].energy
+print(f"On heating through the fold, U drops from {drop[0]:.6f} to {drop[1]:.6f}")
+np.testing.assert_allclose(drop[1], -7.783398503287, atol=1e-8)
+
+# %% [markdown]
+# ## The figure
+#
+# `jp.plot.energy_diagram` draws the branches, and the rest is a journal's styling.
 
 # %%
-BLUE, ORANGE, INK = "#0072B2", "#D55E00", "#222222"
 plt.rcParams.update(
     {
         "font.family": "STIXGeneral",
         "mathtext.fontset": "stix",
-        "font.size": 10,
         "axes.linewidth": 0.6,
         "axes.spines.top": False,
         "axes.spines.right": False,
         "xtick.major.width": 0.6,
         "ytick.major.width": 0.6,
-        "lines.linewidth": 1.5,
+        "figure.dpi": 130,
     }
 )
-STYLE = {True: "-", False: (0, (3.5, 2))}
+BLUE, ORANGE, INK = "#0072B2", "#D55E00", "#222222"
 CIRCLE = {"ls": "", "marker": "o", "ms": 4, "mfc": "white", "mec": INK, "mew": 0.7, "zorder": 3}
-DIAMOND = {"ls": "", "marker": "D", "ms": 5, "color": INK, "zorder": 4}
 
 
-def spin(marginals):
-    return marginals[..., 0, 0] - marginals[..., 0, 1]
-
-
-def draw(axes, branch, colour):
-    """Each piece between singular points, solid if it is stable."""
-    cuts = [k for k, point in enumerate(branch.points) if point in branch.singular_points]
-    ends = sorted({0, *cuts, len(branch.points) - 1})
-    for first, last in zip(ends, ends[1:], strict=False):
-        piece, style = slice(first, last + 1), STYLE[branch.points[(first + last) // 2].stable]
-        for ax, values in zip(axes, (branch.energy, spin(branch.marginals)), strict=True):
-            ax.plot(branch.parameter[piece], values[piece], color=colour, ls=style)
-            ax.plot(branch.parameter[cuts], values[cuts], **DIAMOND)
+def spin(solution):
+    up, down = np.asarray(solution.marginals)[..., 0, :].T
+    return up - down
 
 
 def draw_bowtie(ax):
@@ -127,30 +138,20 @@ def draw_bowtie(ax):
 figure, grid = plt.subplots(
     2, 2, figsize=(7, 4.9), sharex=True, height_ratios=(2.1, 1), layout="constrained"
 )
-panels = [
-    (f"(a) Cuspidal: $J = {pitchfork.parameter:.4f}$, $B = 0$", cusp, symmetric, prongs),
-    (f"(b) Generic: $J = {fold.parameter:.4f}$, $B = 0.1$", generic, regular, [pair]),
-]
-for (top, bottom), (title, tables, main, others) in zip(grid.T, panels, strict=True):
-    for branch in others:
-        draw((top, bottom), branch, ORANGE)
-    draw((top, bottom), main, BLUE)
-    runs = settle(tables, betas, keys)
-    assert runs.converged.all()
-    for beta in np.unique(betas):
-        stable = [x.energy for branch in (main, *others) for x in branch.at(beta) if x.stable]
-        assert np.abs(runs.energy[betas == beta, None] - np.array(stable)).min(1).max() < 1e-6
-    top.plot(betas, runs.energy, **CIRCLE)
-    bottom.plot(betas, spin(runs.marginals), **CIRCLE)
-    top.set_title(title, loc="left", fontsize=10.5)
-    top.set(xlim=(LOW, HIGH), ylim=(runs.energy.min() - 0.25, main.at(LOW)[0].energy))
-    bottom.set(xlabel=r"inverse temperature $\beta$", ylim=(-1.15, 1.15), yticks=(-1, 0, 1))
-    for ax in (top, bottom):
+for (top, bottom), (title, main, others), runs in zip(grid.T, panels, settled, strict=True):
+    for ax, quantity, rests in [(top, "energy", runs.energy), (bottom, spin, spin(runs))]:
+        ax.plot(betas, rests, label=r"diffusion from $\beta h + \delta\varphi$", **CIRCLE)
+        jp.plot.energy_diagram(others, ax, quantity=quantity, color=ORANGE, label="other branches")
+        jp.plot.energy_diagram(
+            main, ax, quantity=quantity, color=BLUE, label=r"through $\beta = 0$"
+        )
         ax.axvline(1, color="0.85", lw=0.6, zorder=0)
+        ax.get_legend().remove()
+    top.set_title(title, loc="left", fontsize=10.5)
+    top.set(xlabel="", ylabel="", xlim=(LOW, HIGH))
+    top.set_ylim(runs.energy.min() - 0.25, main.at(LOW)[0].energy)
+    bottom.set(ylim=(-1.15, 1.15), yticks=(-1, 0, 1))
 
-drop = pair.singular_points[0].energy, regular.at(1.0)[0].energy
-print(f"On heating through the fold, U drops from {drop[0]:.6f} to {drop[1]:.6f}")
-np.testing.assert_allclose(drop[1], -7.783398503287, atol=1e-8)
 arrow = {"arrowstyle": "-|>", "color": INK, "lw": 0.8, "shrinkA": 5, "shrinkB": 1}
 grid[0, 1].annotate("", (1, drop[1]), (1, drop[0]), arrowprops=arrow)
 for ax, label, energy in [
@@ -161,28 +162,19 @@ for ax, label, energy in [
 grid[0, 0].set_ylabel(r"mean energy $\mathcal{U}$")
 grid[1, 0].set_ylabel(r"$\langle s_0 \rangle$")
 draw_bowtie(grid[0, 0].inset_axes((0.66, 0.72, 0.28, 0.24)))
-legend = {
-    r"through $\beta = 0$": {"color": BLUE},
-    "other branches": {"color": ORANGE},
-    "unstable": {"color": "0.4", "ls": STYLE[False]},
-    "singular point": DIAMOND,
-    r"diffusion from $\beta h + \delta\varphi$": CIRCLE,
-}
+entries = grid[0, 0].get_legend_handles_labels()
 figure.legend(
-    [Line2D([], [], **style) for style in legend.values()],
-    legend,
-    loc="outside lower center",
-    ncols=5,
-    frameon=False,
-    columnspacing=1.2,
-    handletextpad=0.5,
-    fontsize=9.5,
+    *entries, loc="outside lower center", ncols=6, frameon=False, fontsize=9, columnspacing=1
 )
 figure.align_ylabels()
 Path("figures").mkdir(exist_ok=True)
 figure.savefig("figures/figure1.png", dpi=220)
 
 # %% [markdown]
+# In (a) the symmetric branch turns unstable at the pitchfork, and two stable mirror images leave
+# it, with one energy and opposite spins. In (b) the branch through β = 0 stays stable, and a stable
+# and an unstable branch are born together at the fold. The circles lie on solid lines only.
+#
 # ## The square lattice
 #
 # The first singular point of a torus is the critical point of the approximation, at any size.

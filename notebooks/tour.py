@@ -1,7 +1,10 @@
 # %% [markdown]
 # # A tour of jaxpot
 #
-# Three ways to turn scores into probabilities: a sparse classifier, a bandit, and a spin glass.
+# **What can I do with jaxpot?**
+#
+# It turns scores into probabilities, differentiably. Here are its three uses: a sparse classifier,
+# a bandit, and a spin glass. One picture at the end shows all three.
 
 # %%
 from pathlib import Path
@@ -16,7 +19,7 @@ from sklearn.model_selection import train_test_split
 
 import jaxpot as jp
 
-figure, axes = plt.subplots(1, 3, figsize=(14, 4.2), layout="constrained")
+plt.style.use("tableau-colorblind10")
 
 # %% [markdown]
 # ## 1. A sparse classifier
@@ -50,12 +53,6 @@ accuracy, possible = np.mean(predicted.argmax(axis=1) == test_digits), np.sum(pr
 print(f"Digits: {accuracy:.1%} right on held-out images, {possible.mean():.1f} of 10 left possible")
 assert accuracy >= 0.95
 
-axes[0].bar(range(1, 11), np.bincount(possible, minlength=11)[1:])
-axes[0].set(
-    xlabel="digits with a probability above 0", ylabel="held-out images", xticks=range(1, 11)
-)
-axes[0].set_title(f"Tsallis(1.5) classifier: {accuracy:.1%} accurate")
-
 # %% [markdown]
 # ## 2. Bandits
 #
@@ -64,15 +61,13 @@ axes[0].set_title(f"Tsallis(1.5) classifier: {accuracy:.1%} accurate")
 
 # %%
 arms = jp.bandits.Bernoulli([0.4375] + [0.5625] * 7)
+results, means = {}, {}
 for name, learner in {"Tsallis-INF": jp.bandits.tsallis_inf(), "Exp3": jp.bandits.exp3()}.items():
     result = jp.bandits.simulate(learner, arms, rounds=10_000, runs=1024, key=jax.random.key(0))
-    regret = np.asarray(result.regret)
-    mean, error = regret[:, -1].mean(), regret[:, -1].std() / np.sqrt(len(regret))
-    print(f"{name}: regret {mean:.0f} ± {error:.0f} after 10,000 rounds, over 1024 runs")
-    axes[1].plot(result.checkpoints, regret.mean(axis=0), label=name)
-    axes[1].fill_between(result.checkpoints, *np.quantile(regret, [0.1, 0.9], axis=0), alpha=0.2)
-axes[1].set(xlabel="round", ylabel="pseudo-regret", title="Mean and middle 80% of 1024 runs")
-axes[1].legend(loc="upper left")
+    regret = np.asarray(result.regret)[:, -1]
+    results[name], means[name], error = result, regret.mean(), regret.std() / np.sqrt(len(regret))
+    print(f"{name}: regret {means[name]:.0f} ± {error:.0f} after 10,000 rounds, over 1024 runs")
+assert means["Tsallis-INF"] < means["Exp3"]
 
 # %% [markdown]
 # ## 3. A spin glass
@@ -83,7 +78,7 @@ axes[1].legend(loc="upper left")
 # %%
 shape = (32, 32)
 edges = jp.lattice(shape)
-couplings = jax.random.normal(jax.random.key(0), (len(edges),))
+couplings = np.asarray(jax.random.normal(jax.random.key(0), (len(edges),)))
 graph = jp.RegionGraph(*jp.ising(edges, couplings)[:2], clusters=jp.plaquettes(shape))
 
 
@@ -93,17 +88,37 @@ def free_energy(couplings, graph):
     return jp.solve(graph, jp.ising(edges, couplings).energies).free_energy
 
 
-value, gradient = free_energy(couplings, graph)
-frustrated = np.asarray(gradient * couplings > 0)
+value, gradient = jax.device_get(free_energy(couplings, graph))
+frustrated = gradient * couplings > 0
 print(f"Spin glass: free energy {value:.2f} on plaquettes, or {value / 32**2:.4f} per spin")
-print(f"  gradient in the {len(edges)} couplings: {np.asarray(gradient[:4]).round(3)} ...")
+print(f"  gradient in the {len(edges)} couplings: {gradient[:4].round(3)} ...")
+assert np.abs(couplings[frustrated]).mean() < np.abs(couplings[~frustrated]).mean() / 2
 
-for name, chosen in {"satisfied": ~frustrated, "frustrated": frustrated}.items():
-    axes[2].scatter(couplings[chosen], gradient[chosen], s=5, label=f"{chosen.sum()} {name} edges")
-axes[2].set(xlabel="coupling J", ylabel="∂F / ∂J", title=f"32×32 spin glass: F = {value:.1f}")
-axes[2].legend()
+# %% [markdown]
+# ## The three results
 
 # %%
+figure, (left, middle, right) = plt.subplots(1, 3, figsize=(12, 3.8), layout="constrained")
+left.bar(range(1, 11), np.bincount(possible, minlength=11)[1:])
+left.set(xlabel="digits with a probability above 0", ylabel="held-out images", xticks=range(1, 11))
+left.set_title(f"Tsallis(1.5) classifier: {accuracy:.1%} accurate")
+
+for name, result in results.items():
+    jp.plot.regret(result, middle, band="runs", level=0.8, label=name)
+middle.set_title("Eight arms, 1024 runs")
+
+kinds = {"satisfied": (~frustrated, "."), "frustrated": (frustrated, "x")}
+for name, (chosen, marker) in kinds.items():
+    label = f"{chosen.sum()} {name}"
+    right.plot(couplings[chosen], gradient[chosen], marker, markersize=3, label=label)
+right.set(xlabel="coupling J", ylabel="∂F / ∂J", title=f"32×32 spin glass: F = {value:.1f}")
+right.legend(frameon=False, fontsize="small", markerscale=2, loc="upper right", handletextpad=0)
+
 Path("figures").mkdir(exist_ok=True)
 figure.savefig("figures/tour.png", dpi=130)
 print("The plots are in figures/tour.png")
+
+# %% [markdown]
+# For most images the classifier rules out all but one or two digits. Tsallis-INF's regret flattens
+# sooner than Exp3's. In the spin glass the strong couplings get their way, with a gradient near ∓1,
+# and it is the weak ones that are frustrated.
