@@ -19,8 +19,7 @@ from benchmarks import meters, page, results, suites, tables
 
 def run_case(work, build):
     try:
-        row = build().run()
-        row = results.plain({"work": work, **({"answer": row} if isinstance(row, str) else row)})
+        row = results.plain({"work": work, **build().run()})
     except Exception as error:
         traceback.print_exc()
         row = {"work": work, "error": type(error).__name__}

@@ -16,7 +16,6 @@ import numpy as np
 
 from benchmarks import meters
 
-HEADER = ""
 # Once two rounds have taken this many seconds, more would hardly move the ratio.
 PATIENCE = 3
 
