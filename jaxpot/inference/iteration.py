@@ -66,7 +66,9 @@ def begin(problem: Problem, flux: Slots, step_size: Array, hopeless: Bool[Array,
 def sweeps_to_go(earlier_residual: Array, earlier_steps: Array, run: Run) -> Int[Array, ""]:
     """How many will reach the tolerance, at the rate since an earlier test."""
     rate = jnp.log(earlier_residual / run.residual) / (run.steps - earlier_steps)
-    wanted = jnp.where((rate > 0) & (rate < jnp.inf), jnp.log(run.residual / run.tol) / rate, 7)
+    distance = jnp.log(run.residual / run.tol)
+    # With no rate to go by, a quick one is assumed, and soon checked.
+    wanted = jnp.where((rate > 0) & (rate < jnp.inf), distance / rate, jnp.fmin(distance, 7))
     sweeps = jnp.clip(wanted + 2, STRIDE, LONGEST_STRIDE).astype(jnp.int32)
     return jnp.where(run.residual <= run.tol, STRIDE, sweeps)
 

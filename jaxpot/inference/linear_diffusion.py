@@ -79,7 +79,7 @@ def solve(potential: Tables, at: Equilibrium, change: Tables, newton: Bool[Array
 
     first_error = size(marginals, offset)
     forcing = jnp.where(newton, 1, size(tuple(map(jnp.exp, state.log_tables)), change))
-    share = jnp.where(newton, 1e-3, jnp.maximum(at.tol, 4 * eps))
+    share = jnp.where(newton, 1e-3, jnp.maximum(at.tol / 2, 4 * eps))
     noise = 32 * eps + 8 * size(marginals, residual)
 
     def stride(last: _Iterate) -> _Iterate:
@@ -95,7 +95,7 @@ def solve(potential: Tables, at: Equilibrium, change: Tables, newton: Bool[Array
         error = size(marginals, left)
         # The beliefs' own residual, and rounding, put a floor under the error, which grows with
         # the response.
-        floor = 30 * share * first_error + 8 * eps * forcing + noise * size(marginals, flux)
+        floor = 60 * share * first_error + 8 * eps * forcing + noise * size(marginals, flux)
         converged = (error <= share * first_error) | ((error <= floor) & (error > 0.9 * last.error))
         weighted = tuple(map(jnp.multiply, map(jnp.sqrt, marginals), left))
         mixed, history = anderson.extrapolate(last.history, advance(flux, left), weighted)
@@ -116,7 +116,7 @@ def solve(potential: Tables, at: Equilibrium, change: Tables, newton: Bool[Array
 
     zeros = tuple(map(jnp.zeros_like, at.flux))
     end = iterate(MEMORY, at.step_size, first_error == 0, zeros)
-    if sum(map(jnp.size, zeros)) <= LONG_MEMORY_ENTRIES:
+    if sum(block.source.size for block in sweeper.operators.outer) <= LONG_MEMORY_ENTRIES:
         end = iterate(
             LONG_MEMORY, STEADY_STEP, end.converged, choose(end.converged, end.flux, zeros)
         )
