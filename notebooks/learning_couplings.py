@@ -92,7 +92,7 @@ for name, marker in zip(graphs, "xo", strict=True):
 left.axhline(0, color="black", linewidth=0.5)
 left.set(xlabel="true coupling", ylabel="learned − true", title=f"From {SAMPLES:,} samples")
 left.margins(y=0.2)
-left.legend(loc="upper center", ncols=2, frameon=False)
+left.legend(loc="upper center", ncols=2, fontsize="small", handletextpad=0)
 right.plot(cold, "--", color="0.4", label="cold starts")
 right.plot(warm, color="C1", label="warm starts")
 right.set(xlabel="update", ylabel="sweeps", ylim=0, title="Cost of each solve, on plaquettes")
@@ -102,5 +102,6 @@ figure.savefig("figures/learning_couplings.png", dpi=130)
 
 # %% [markdown]
 # Yes, on plaquettes: they recover the couplings to about 0.01. Bethe regions ignore the lattice's
-# squares, and the couplings that make up for that are some nine times as far off. Once training
-# settles, a warm start needs only the few sweeps that confirm convergence.
+# squares, and the couplings that make up for that are some nine times as far off. A warm start
+# saves little while the couplings still move fast. Once they settle, it needs only the few sweeps
+# that confirm convergence.

@@ -247,6 +247,14 @@ def test_many_states_show_the_most_probable_and_a_tie_is_blank(ax, states):
     assert len(np.unique(image.to_rgba(np.arange(states)), axis=0)) == states
 
 
+@pytest.mark.parametrize("state", [None, 0])
+def test_a_nan_does_not_look_like_an_even_chance(ax, state):
+    plot.marginals(np.r_[np.full((1, 3), np.nan), LAWS[1:]], (2, 2), ax, state=state)
+    (image,) = ax.images
+    colour = image.to_rgba(image.get_array(), image.get_alpha())[0, 0]
+    assert colour[3] == 1 and colour[:3].max() < 0.6
+
+
 @pytest.mark.parametrize(
     ("shape", "state", "shown"),
     [

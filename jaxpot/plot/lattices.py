@@ -27,7 +27,7 @@ def marginals(
     A chain shows the law of every site. A plane of two-state variables shows the probability of
     state 0, which is spin up in `jp.ising`. With more states it shows the most probable one, with
     the opacity 1 - (second largest probability) / (largest), so that a tie is blank. A solution
-    that did not converge is marked as such.
+    that did not converge is marked as such, and a NaN is grey.
 
     Args:
         solution: any solution, or marginals (variables, states), such as a slice of a 3-D lattice.
@@ -63,6 +63,7 @@ def marginals(
         image = ax.imshow(laws[..., state or 0], origin="upper", **probability)
         label = f"probability of state {state or 0}"
     image.set(**style)
+    image.set_cmap(image.get_cmap().with_extremes(bad=canvas.GREY))
     ax.set(xlabel="site" if is_chain else "column", ylabel="state" if is_chain else "row")
     canvas.whole_ticks(ax.xaxis, ax.yaxis)
     if colorbar:
@@ -104,8 +105,8 @@ def _most_probable(ax: Axes, laws: Float[np.ndarray, "row column state"]) -> Any
     second, first = np.moveaxis(np.sort(laws, axis=-1)[..., -2:], -1, 0)
     lead = np.divide(first - second, first, out=np.zeros_like(first), where=first > 0)
     return ax.imshow(
-        laws.argmax(axis=-1),
-        alpha=lead.clip(0, 1),
+        np.ma.array(laws.argmax(axis=-1), mask=np.isnan(first)),
+        alpha=np.where(np.isnan(first), 1, lead.clip(0, 1)),
         cmap=ListedColormap(colours),
         vmin=-0.5,
         vmax=states - 0.5,

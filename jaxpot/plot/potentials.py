@@ -127,7 +127,7 @@ def _name(potential: Potential) -> str:
 
 def _span(potential: Potential) -> tuple[float, float]:
     # Just short of 1, which a saturating potential never reaches.
-    low, high = np.asarray(potential.inverse(jnp.array([0.2, 0.999]))).tolist()
+    low, middle, high = np.asarray(potential.inverse(jnp.array([0.2, 0.5, 0.999]))).tolist()
     if not -np.inf < low < high < np.inf:
         raise ValueError(f"{_name(potential)} does not rise from 0.2 to 1; give span=(low, high)")
-    return min(low, high - 4), high
+    return min(low, min(high, middle + 1) - 4), high

@@ -37,7 +37,8 @@ def region_graph(graph: RegionGraph, ax: Axes | None = None) -> Axes:
     regions = graph.regions
     x = _spread(np.array([np.mean(region) for region in regions]), covers | covers.T, depth)
 
-    ax = canvas.axes(ax, (max(4, 0.55 * counts.max()), 0.5 + 1.1 * len(counts)))
+    row_height = 0.8 + 0.08 * max([4, *map(len, regions)])
+    ax = canvas.axes(ax, (max(4, 0.7 * counts.max()), 0.5 + row_height * len(counts)))
     ends = np.argwhere(covers).T
     ax.plot(x[ends], depth[ends], color=canvas.GREY, linewidth=0.8)
     room = 72 * ax.bbox.width / ax.figure.dpi / counts.clip(1)  # Points for a box, in each row.
