@@ -30,6 +30,7 @@ class Mode:
     """
 
     on_cpu: bool
+    traced: bool
     record: bool
     length: int | None
     ragged: bool
@@ -65,7 +66,8 @@ def _play(
     """The tiles after these pieces, with the regret after each and the plays within each."""
 
     def through_pieces(tile: Tile) -> tuple[Tile, Any]:
-        loop = functools.partial(_piece, round_function(learner, environment, horizon, tile), mode)
+        play = round_function(learner, environment, horizon, tile, mode.traced)
+        loop = functools.partial(_piece, play, mode)
 
         # A gradient then stores the rounds of one piece at a time.
         @functools.partial(jax.checkpoint, prevent_cse=False)
@@ -102,11 +104,10 @@ def run(
     calls: Int[np.ndarray, "calls pieces"],
     wanted: np.ndarray,
     mode: Mode,
-    traced: bool,
     shown: bool | None,
 ) -> tuple[list[Tile], list[list[Any]]]:
     """Make the calls on every share. Return the shares, and their reports from `wanted` calls."""
-    if traced:
+    if mode.traced:
         tiles, report = _compiled(*problem, shares[0], calls[0], mode=mode)
         return [tiles], [[report]]
     compiled = _compiled_wide if mode.on_cpu else _compiled

@@ -10,10 +10,10 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from jaxpot.bandits import noise
-from jaxpot.bandits.environments import Environment, Instances, Oblivious
+from jaxpot.bandits.environments import Environment, Instances, Oblivious, Source
 from jaxpot.barrier import keep
 from jaxpot.online import sampling
-from jaxpot.online.arms import PerArm, PerRun, Sum, indicator, least, total
+from jaxpot.online.arms import UNROLLED, PerArm, PerRun, Sum, indicator, least, numbered, total
 from jaxpot.online.learner import INF, Belief, LearnerState, is_mixed
 from jaxpot.online.projection import is_plain
 
@@ -67,7 +67,7 @@ def regret_of(runs: Runs, environment: Environment, plays: int) -> PerRun:
 
 
 def round_function(
-    learner: INF, environment: Environment, horizon: Array | None, tile: Tile
+    learner: INF, environment: Environment, horizon: Array | None, tile: Tile, traced: bool
 ) -> Callable[[Runs, Array], tuple[Runs, Played]]:
     """The function that plays one round, given how many were played before it."""
     arms, plays = environment.arms, learner.plays
@@ -80,23 +80,15 @@ def round_function(
 
     source = environment._source(tile.instances) if isinstance(environment, Oblivious) else None
     # Where only one loss is ever seen, all arms can share one random word.
-    words = 2 if source is None else arms if learner.estimator.sees_all or plays > 1 else 1
+    words = arms if learner.estimator.sees_all or plays > 1 else 1
+    # A branch pays only for a lone run, and a trace might ask for derivatives.
+    skips = tile.key.shape[1] == 1 and learner._broadcasts and not traced
     costs = None
     if source is not None and is_steady(environment):
         costs = _steady_costs(source(jnp.int32(1), tile.key[:1])[1], plays)
 
     def play(runs: Runs, rounds: Array) -> tuple[Runs, Played]:
         t, finite = rounds + 1, runs.losses_finite
-        own_bits = keep(noise.threefry(tile.key, t, 2**31))
-        loss_bits = noise.words(tile.key, t, words)
-        if source is None:
-            losses, means = each_run(lambda state, bits: _losses(environment, state, t, bits))(
-                runs.environment, loss_bits
-            )
-            finite &= jnp.all(jnp.isfinite(losses) & jnp.isfinite(means), axis=0)
-        else:
-            losses, means = source(t, loss_bits)
-        losses = jnp.broadcast_to(losses, runs.counts.shape)
 
         def state(belief: Belief) -> LearnerState:
             return LearnerState(rounds, horizon, belief)
@@ -105,11 +97,21 @@ def round_function(
         mixed = runs.always_mixed
         if not is_plain(learner.potential):
             mixed &= each_belief(lambda belief: is_mixed(learner, state(belief)))(runs.belief)
-        chosen = sampling.draw(law, plays, own_bits)
+        chosen = sampling.draw(law, plays, keep(noise.threefry(tile.key, t, 2**31)))
         played = indicator(chosen, arms)
-        belief = each_belief(lambda belief, *seen: learner._advance(state(belief), *seen).belief)(
-            runs.belief, played, losses
-        )
+        if source is None:
+            losses, means = each_run(lambda state, bits: _losses(environment, state, t, bits))(
+                runs.environment, noise.words(tile.key, t, 2)
+            )
+            finite &= jnp.all(jnp.isfinite(losses) & jnp.isfinite(means), axis=0)
+        elif words > UNROLLED >= plays and not learner.estimator.sees_all:
+            losses, means = _only_at(chosen, source, tile.key, t)
+        else:
+            losses, means = source(t, noise.words(tile.key, t, words))
+        losses = jnp.broadcast_to(losses, runs.counts.shape)
+        belief = each_belief(
+            lambda belief, *seen: learner._advance(state(belief), *seen, skips=skips).belief
+        )(runs.belief, played, losses)
         if costs is None:
             gaps = means - least(means)
             regret = total(law * gaps) / plays - gaps
@@ -138,10 +140,24 @@ def _losses(environment: Environment, state: Any, t: Array, bits: Array) -> tupl
     return jnp.asarray(pair[0], float), jnp.asarray(pair[1], float)
 
 
+def _only_at(
+    chosen: Int[Array, "plays runs"], source: Source, key: Array, t: Array
+) -> tuple[PerArm, PerArm]:
+    """The losses of the chosen arms and the means of all, with no random word for the others."""
+    drawn = [source(t, word[None]) for word in keep(noise.threefry(key, t, chosen)[0])]
+    losses, index = jnp.zeros(()), numbered(len(drawn[0][1]), chosen.shape[1:])
+    for arm, (every, _) in zip(chosen[:, None], drawn, strict=True):
+        every = jnp.broadcast_to(every, index.shape)
+        loss = keep(jnp.take_along_axis(every, arm, axis=0, mode="promise_in_bounds"))
+        losses = jnp.where(index == arm, loss, losses)
+    return losses, drawn[0][1]
+
+
 def _steady_costs(means: Float[Array, "arms #runs"], plays: int) -> Callable[[PerArm], PerArm]:
     """Each arm's share of a round's regret. None is negative, so their sum loses no digits."""
     if plays == 1:
         gaps = means - means.min(0)
         return lambda law: law * gaps
     gaps = means - jnp.sort(means, axis=0)[plays - 1]
-    return lambda law: jnp.where(gaps < 0, law - 1, law) * gaps
+    best = (gaps < 0).astype(gaps.dtype)
+    return lambda law: (law - best) * gaps

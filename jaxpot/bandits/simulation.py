@@ -119,7 +119,9 @@ def simulate(
     calls = plan.pieces_for(marks, work, on_cpu)
     length = int(calls.max()) if traced or record else None
     ragged = length is not None and bool(calls.min() < length)
-    mode = engine.Mode(on_cpu, bool(record), length, ragged, spread if spread.mesh else None)
+    mode = engine.Mode(
+        on_cpu, traced, bool(record), length, ragged, spread if spread.mesh else None
+    )
 
     # Only the calls that hold a checkpoint are kept, so that memory does not grow with the rounds.
     ends = np.isin(calls.cumsum().reshape(calls.shape), marks) & (calls > 0)
@@ -129,7 +131,7 @@ def simulate(
 
     shares = tiling.split(environment, origin, played, key, spread, layout)
     problem = learner, environment, tuned_for
-    shares, reports = engine.run(problem, shares, calls, wanted, mode, traced, progress)
+    shares, reports = engine.run(problem, shares, calls, wanted, mode, progress)
     result, verdicts = tiling.join(
         learner, tuned_for, shares, reports, places, steps, marks, spread
     )

@@ -58,7 +58,9 @@ def least(x: PerArm) -> PerRun:
 
 def numbered(count: int, runs: tuple[int, ...], dtype: DTypeLike = jnp.int32) -> Array:
     """0, 1, ... along axis 0, for every run."""
-    return lax.broadcasted_iota(dtype, (count, *runs), 0)
+    index = lax.broadcasted_iota(dtype, (count, *runs), 0)
+    # Along a lone run's arms, XLA would count in 64 bits, which halves the width of its vectors.
+    return keep(index) if runs == (1,) and count > UNROLLED else index
 
 
 def indicator(played: Int[Array, "plays *runs"], arms: int) -> Bool[Array, "arms *runs"]:

@@ -11,14 +11,14 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 from jaxpot.barrier import keep
 from jaxpot.checks import is_traced
 from jaxpot.online import sampling
-from jaxpot.online.aggregators import FTRL, Tally
-from jaxpot.online.arms import PerArm, PerRun, indicator
+from jaxpot.online.aggregators import FTRL, OMD, Tally
+from jaxpot.online.arms import PerArm, PerRun, indicator, total
 from jaxpot.online.checks import count, floats
-from jaxpot.online.estimators import ImportanceWeighted
+from jaxpot.online.estimators import FullInformation, ImplicitExploration, ImportanceWeighted
 from jaxpot.online.parts import Aggregator, Estimator, Round, Schedule, Step
 from jaxpot.online.printing import Brief
 from jaxpot.online.projection import is_plain, is_sparse, project
-from jaxpot.online.schedules import ScheduleLike, as_schedule
+from jaxpot.online.schedules import Anytime, BuiltInSchedule, ScheduleLike, as_schedule
 from jaxpot.simplex import Potential
 from jaxpot.simplex.rows import require
 
@@ -188,9 +188,16 @@ class INF(Brief):
         return (1 - mix) * p + mix * (self.plays / state.arms)
 
     def _advance(
-        self, state: LearnerState, played: Bool[Array, "arms *runs"], losses: PerArm
+        self,
+        state: LearnerState,
+        played: Bool[Array, "arms *runs"],
+        losses: PerArm,
+        skips: bool = False,
     ) -> LearnerState:
-        """`update` without its checks, given which arms were played and the losses of all."""
+        """`update` without its checks, given which arms were played and the losses of all.
+
+        If it `skips`, a round that changes no score costs nothing, but derivatives would be wrong.
+        """
         belief, round = state.belief, self._round(state.rounds, state.horizon, state.arms)
         rate = self._rate(belief.learning_rate, round)
         observed = jnp.ones_like(played) if self.estimator.sees_all else played
@@ -205,13 +212,35 @@ class INF(Brief):
             observed=observed,
             losses=jnp.where(observed, losses, 0),
         )
-        estimate = self.estimator.estimate(step)
-        parts = (
-            self.aggregator.update(belief.aggregator, step, estimate),
-            self.learning_rate.update(belief.learning_rate, step, estimate),
-            None if self.mix is None else self.mix.update(belief.mix, step, estimate),
+        rounds, horizon = state.rounds + 1, state.horizon
+
+        def learn() -> LearnerState:
+            estimate = self.estimator.estimate(step)
+            parts = (
+                self.aggregator.update(belief.aggregator, step, estimate),
+                self.learning_rate.update(belief.learning_rate, step, estimate),
+                None if self.mix is None else self.mix.update(belief.mix, step, estimate),
+            )
+            return self._state(rounds, horizon, state.arms, parts, belief.normalizer)
+
+        if not (skips and self._can_rest):
+            return learn()
+        next_rate = self._rate(belief.learning_rate, self._round(rounds, horizon, state.arms))
+        idle = jnp.all((total(abs(step.losses)) == 0) & (next_rate == rate))
+        return jax.lax.cond(idle, lambda: LearnerState(rounds, horizon, belief), learn)
+
+    @property
+    def _can_rest(self) -> bool:
+        """Whether losses of 0 change nothing, in a round after which the rate stays."""
+        return (
+            isinstance(self.aggregator, FTRL | OMD)
+            and isinstance(
+                self.estimator, ImportanceWeighted | ImplicitExploration | FullInformation
+            )
+            and isinstance(self.mix, BuiltInSchedule | None)
+            and isinstance(self.learning_rate, BuiltInSchedule)
+            and not isinstance(self.learning_rate, Anytime)
         )
-        return self._state(state.rounds + 1, state.horizon, state.arms, parts, belief.normalizer)
 
     def _state(
         self, rounds: Array, horizon: Array | None, arms: int, parts: tuple, start: PerRun

@@ -32,9 +32,14 @@ def as_schedule(schedule: ScheduleLike, name: str, most: float = jnp.inf) -> Sch
     return _Constant(require(value, valid, f"`{name}` must be a finite number from 0 to {most}."))
 
 
-@final
-class _Constant(Schedule):
+class BuiltInSchedule(Schedule):
+    """One that takes axes of runs, and whose state an estimate of 0 leaves as it is."""
+
     broadcasts: ClassVar[bool] = True
+
+
+@final
+class _Constant(BuiltInSchedule):
     constant: Array
 
     def value(self, state: None, round: Round) -> PerRun:
@@ -45,8 +50,7 @@ class _Constant(Schedule):
 
 
 @final
-class _OfCount(Schedule):
-    broadcasts: ClassVar[bool] = True
+class _OfCount(BuiltInSchedule):
     function: Callable
 
     def value(self, state: None, round: Round) -> PerRun:
@@ -57,7 +61,7 @@ class _OfCount(Schedule):
 
 
 @final
-class Anytime(Schedule):
+class Anytime(BuiltInSchedule):
     r"""`scale * formula(arms, t)`, for the round $t$ from 1. The default formula is $1 / \sqrt{t}$.
 
     >>> learner = jp.bandits.INF(jp.Exponential(), jp.bandits.Anytime(2.0))
@@ -65,7 +69,6 @@ class Anytime(Schedule):
     LearnerState(rounds=1, probabilities=[0.9442, 0.05581])
     """
 
-    broadcasts: ClassVar[bool] = True
     scale: Any = eqx.field(default=1.0, converter=floats)
     formula: Callable[[int, Array], Array] | None = None
 
@@ -75,7 +78,7 @@ class Anytime(Schedule):
 
 
 @final
-class Tuned(Schedule):
+class Tuned(BuiltInSchedule):
     """The constant `formula(arms, horizon)`, for a learner that knows how long it will play.
 
     >>> rate = jp.bandits.Tuned(lambda arms, horizon: jnp.sqrt(arms / horizon))
@@ -84,7 +87,6 @@ class Tuned(Schedule):
     LearnerState(rounds=1, probabilities=[0.5702, 0.4298])
     """
 
-    broadcasts: ClassVar[bool] = True
     formula: Callable[[int, Array], Array]
 
     def value(self, state: None, round: Round) -> PerRun:
@@ -99,7 +101,7 @@ def _require_potential(round: Round, kind: type, name: str) -> None:
 
 
 @final
-class AdaHedgeRate(Schedule):
+class AdaHedgeRate(BuiltInSchedule):
     r"""$\ln K / D$, where $D$ sums $\langle p, \ell \rangle + \ln(\sum p e^{-\eta \ell}) / \eta$.
 
     While $D$ is 0, all arms are tied, and the rate has no effect. It needs `Exponential`.
@@ -107,8 +109,6 @@ class AdaHedgeRate(Schedule):
     >>> jp.bandits.adahedge().learning_rate
     AdaHedgeRate()
     """
-
-    broadcasts: ClassVar[bool] = True
 
     def init(self, round: Round) -> Sum:
         _require_potential(round, Exponential, "AdaHedgeRate")
@@ -140,7 +140,7 @@ def _series_limit(x: Array) -> float:
 
 
 @final
-class ScaleFreeRate(Schedule):
+class ScaleFreeRate(BuiltInSchedule):
     r"""Putta and Agrawal's $K / (1 + S)$, for the log barrier.
 
     $S$ adds up the divergence, over $\eta$, from $p$ to where a mirror step would take it.
@@ -148,8 +148,6 @@ class ScaleFreeRate(Schedule):
     >>> jp.bandits.putta_agrawal().learning_rate
     ScaleFreeRate()
     """
-
-    broadcasts: ClassVar[bool] = True
 
     def init(self, round: Round) -> Sum:
         _require_potential(round, LogBarrier, "ScaleFreeRate")
@@ -169,14 +167,12 @@ class ScaleFreeRate(Schedule):
 
 
 @final
-class ScaleFreeMix(Schedule):
+class ScaleFreeMix(BuiltInSchedule):
     r"""Putta and Agrawal's $K / (2K + G)$, where $G$ adds up $\gamma_t |\hat\ell_t|$.
 
     >>> jp.bandits.putta_agrawal(option=2).mix
     ScaleFreeMix()
     """
-
-    broadcasts: ClassVar[bool] = True
 
     def init(self, round: Round) -> Sum:
         return Sum.zeros()
