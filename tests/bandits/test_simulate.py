@@ -65,6 +65,41 @@ def test_the_record_replays_step_by_step(learner, arms):
     )
 
 
+@pytest.mark.parametrize(
+    "learner",
+    [
+        bandits.putta_agrawal(2),
+        bandits.osmd(2, learning_rate=0.5),
+        bandits.exp3(learning_rate=optax.piecewise_constant_schedule(0.5, {20: 0.1})),
+    ],
+)
+def test_a_lone_run_learns_the_same_through_rounds_without_loss(learner):
+    table = np.where(np.arange(60)[:, None] % 4 == 1, TABLE, 0)
+    result = simulate(learner, Replay(table), 60, key=KEY, record=True)
+    state, paid = learner.init(4, 60), []
+    for row, arm, loss in zip(table, result.arms[0], result.losses[0], strict=True):
+        paid.append(learner.probabilities(state) @ row)
+        state = learner.update(state, arm, loss)
+    best = np.sort(table.cumsum(0))[:, : learner.plays].sum(1)
+    np.testing.assert_allclose(result.regret[0], np.cumsum(paid) - best, atol=1e-4)
+
+
+def test_a_loss_of_zero_has_a_derivative():
+    def regret(loss):
+        table = jnp.array([[loss, 0], [1, 0]])
+        return simulate(bandits.hedge(learning_rate=1.0), Replay(table), 2, key=KEY).regret[0, -1]
+
+    # The regret is loss / 2 + sigmoid(-loss).
+    np.testing.assert_allclose(jax.grad(regret)(0.0), 0.25, rtol=1e-6)
+
+
+def test_several_plays_of_many_arms_see_each_arm_s_own_noise():
+    arms = bandits.Gaussian(np.arange(40), 0.1)
+    result = simulate(bandits.osmd(2, learning_rate=0.0), arms, 4000, key=KEY, record=True)
+    noises = (result.losses - result.arms)[0]
+    np.testing.assert_allclose(np.cov(noises.T), np.eye(2) / 100, atol=1e-3)
+
+
 @pytest.mark.parametrize("environment", [Bernoulli(MEANS), Spiteful(4)])
 def test_a_resumed_run_equals_an_unbroken_one(environment, tmp_path):
     learner = bandits.poly_inf()
