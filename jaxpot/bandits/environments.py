@@ -16,7 +16,7 @@ from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, UInt32
 from jaxpot.barrier import keep
 from jaxpot.online.arms import PerArm
 from jaxpot.online.checks import floats
-from jaxpot.online.printing import Brief
+from jaxpot.printing import Brief
 from jaxpot.simplex.rows import require
 
 Instances = Int[Array, " runs"] | None

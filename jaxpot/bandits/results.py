@@ -6,7 +6,7 @@ from jaxtyping import Array, Float, Int, UInt32
 
 from jaxpot.online.arms import Sum
 from jaxpot.online.learner import LearnerState
-from jaxpot.online.printing import Brief
+from jaxpot.printing import Brief
 
 
 class SimulationState(Brief):

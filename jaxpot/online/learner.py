@@ -16,9 +16,9 @@ from jaxpot.online.arms import PerArm, PerRun, indicator, total
 from jaxpot.online.checks import count, floats
 from jaxpot.online.estimators import FullInformation, ImplicitExploration, ImportanceWeighted
 from jaxpot.online.parts import Aggregator, Estimator, Round, Schedule, Step
-from jaxpot.online.printing import Brief
 from jaxpot.online.projection import is_plain, is_sparse, project
 from jaxpot.online.schedules import Anytime, BuiltInSchedule, ScheduleLike, as_schedule
+from jaxpot.printing import Brief
 from jaxpot.simplex import Potential
 from jaxpot.simplex.rows import require
 

@@ -11,7 +11,7 @@ import equinox as eqx
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxpot.online.arms import PerArm, PerRun
-from jaxpot.online.printing import Brief
+from jaxpot.printing import Brief
 from jaxpot.simplex import Potential
 
 

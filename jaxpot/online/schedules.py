@@ -11,8 +11,8 @@ from jaxpot.barrier import keep
 from jaxpot.online.arms import PerArm, PerRun, Sum, greatest, least, total
 from jaxpot.online.checks import floats
 from jaxpot.online.parts import Round, Schedule, Step
-from jaxpot.online.printing import brief
 from jaxpot.online.projection import project
+from jaxpot.printing import brief
 from jaxpot.simplex import Exponential, LogBarrier
 from jaxpot.simplex.rows import require
 

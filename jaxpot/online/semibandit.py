@@ -9,7 +9,7 @@ from jaxtyping import Array, ArrayLike
 
 from jaxpot.barrier import keep
 from jaxpot.online.checks import floats
-from jaxpot.online.printing import Brief
+from jaxpot.printing import Brief
 from jaxpot.simplex import Potential
 from jaxpot.simplex.rows import require
 
