@@ -103,7 +103,9 @@ def _diffuse(
     step_size = jnp.asarray(step_size, dtype)
     scaled = scale(operators, terms, energies, beta, evidence, states)
     fault = raise_fault(scaled.fault, scaled.fault) if throw else scaled.fault
-    sweeper = fastest_sweeper(operators) if isinstance(rule, str) else TableSweeper(operators)
+    sweeper = (
+        fastest_sweeper(operators, scaled) if isinstance(rule, str) else TableSweeper(operators)
+    )
 
     def advance(flux: Slots, state: sweep.Beliefs) -> Slots:
         def own_rule(*_: object) -> Slots:

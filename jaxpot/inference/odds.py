@@ -4,16 +4,18 @@ That halves what a sweep gathers and stores, and leaves it nothing to normalise.
 """
 
 import functools
+import itertools
 from typing import final
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxpot.barrier import keep
-from jaxpot.inference import sweep
-from jaxpot.inference.scaling import is_forbidden
+from jaxpot.inference import products, sweep
+from jaxpot.inference.scaling import Scaled, is_forbidden
 from jaxpot.inference.sweep import Beliefs
 from jaxpot.inference.sweeper import Sweeper, TableSweeper
+from jaxpot.regions.blocks import Block, DenseBlock
 from jaxpot.regions.log_space import logsumexp, probability
 from jaxpot.regions.operators import Operators, Slots, Tables
 from jaxpot.regions.reductions import reduce_axis
@@ -22,9 +24,13 @@ Packed = Float[Array, "*batch slot region"]
 Unpacked = Float[Array, "*batch 2*slot region"]
 
 
-def fastest_sweeper(operators: Operators) -> Sweeper:
+def fastest_sweeper(operators: Operators, scaled: Scaled | None = None) -> Sweeper:
+    """Given `scaled`, it is faster still, and serves only that potential."""
+    weights = () if scaled is None else products.weights_of(operators, scaled)
     odds = operators.odds
-    return TableSweeper(operators) if odds is None else OddsSweeper(operators, odds)
+    return (
+        TableSweeper(operators, weights) if odds is None else OddsSweeper(operators, odds, weights)
+    )
 
 
 @final
@@ -33,6 +39,7 @@ class OddsSweeper(Sweeper):
 
     operators: Operators
     odds: Operators
+    weights: tuple[products.Weights | None, ...] = ()
 
     def pack(self, flux: Slots) -> Slots:
         return tuple(map(_difference, flux))
@@ -47,13 +54,18 @@ class OddsSweeper(Sweeper):
         normaliser = _normaliser(log_odds)
         log_tables = [_zero_on_probable(log_odds, log_odds) - normaliser]
         totals = [normaliser - jnp.where(log_odds > 0, own[..., 1:, :], own[..., :1, :])]
-        log_below, log_marginals = tuple(-part for part in self.odds.below((energy,))), []
-        for block, table, below, part in zip(
-            self.operators.outer, tables, log_below, flux, strict=True
+        log_below, log_marginals = self.odds.below((log_odds,)), []
+        for block, table, below, part, weights in itertools.zip_longest(
+            self.operators.outer, tables, log_below, flux, self.weights
         ):
-            logs = block.spread(_zero_on_probable(below + part, below)) - table
-            marginals, total = block.marginals(logs, "logsumexp")
-            log_marginals.append(_difference(marginals))
+            arguments = table, below, part
+            if weights is not None and isinstance(block, DenseBlock):
+                rows = products.log_odds(block, weights, _log_odds, *arguments)
+            else:
+                rows = _log_odds(block, *arguments)
+            log_marginals.append(_stacked(rows))
+            logs = _log_weights(block, *arguments)
+            total = block.total(logs, "logsumexp")
             log_tables.append(logs - block.on_tables(total))
             normalisers = reduce_axis(_normaliser(below), below.ndim - 2, "sum")
             totals.append(block.on_slots(total) - normalisers)
@@ -86,9 +98,24 @@ class OddsSweeper(Sweeper):
         return flux
 
 
+def _log_weights(block: Block, table: Array, below: Packed, flux: Packed) -> Array:
+    return block.spread(_zero_on_probable(below + flux, below)) - table
+
+
+def _log_odds(block: Block, table: Array, below: Packed, flux: Packed) -> list[Array]:
+    return _differences(block.marginals(_log_weights(block, table, below, flux), "logsumexp")[0])
+
+
+def _differences(tables: Unpacked) -> list[Array]:
+    rows = jnp.split(tables, tables.shape[-2], axis=-2)
+    return list(map(jnp.subtract, rows[1::2], rows[::2]))
+
+
 def _difference(tables: Unpacked) -> Packed:
-    first, second = (jnp.split(tables, tables.shape[-2], axis=-2)[start::2] for start in (0, 1))
-    rows = list(map(jnp.subtract, second, first))
+    return _stacked(_differences(tables))
+
+
+def _stacked(rows: list[Array]) -> Packed:
     # XLA would store a concatenation, slowly, but it fuses a choice.
     number = jnp.arange(len(rows))[:, None]
     return functools.reduce(

@@ -21,6 +21,8 @@ class Scaled(NamedTuple):
     Attributes:
         constant: what was taken out of the total, so that each factor's least energy is 0.
         largest: the largest entry that is not forbidden.
+        strongest: the largest entry of a region that has others inside it, where only the
+            factors' own zeros count, as inf.
         fault: whether the input is invalid, or its zeros prove that Z = 0.
         uniform_energies: βh with all the variables in one state, for each state. It is empty
             unless they all have the same states.
@@ -29,6 +31,7 @@ class Scaled(NamedTuple):
     potential: Tables
     constant: Float[Array, ""]
     largest: Float[Array, ""]
+    strongest: Float[Array, ""]
     fault: Int[Array, ""]
     uniform_energies: Float[Array, " state"]
 
@@ -69,6 +72,8 @@ def scale(
     limit = float(jnp.finfo(dtype).max) ** 0.5
     finite = [jnp.max(jnp.where(table < limit, table, 0)) for table in tables]
     largest = lax.stop_gradient(jnp.max(jnp.array([0, *finite], dtype)))
+    tops = map(jnp.max, lax.stop_gradient(tables[operators.first_outer :]))
+    strongest = jnp.max(jnp.array([0, *tops], dtype))
     dead, emptied = _propagate_zeros(operators, tuple(table >= limit for table in tables))
     potential = tuple(
         jnp.where(mask, forbidden(dtype), table) for mask, table in zip(dead, tables, strict=True)
@@ -78,7 +83,7 @@ def scale(
         whole = [] if pack.diagonal is None else [*whole, take(scaled[-1], pack.diagonal)]
     uniform_energies = _uniform_energies(whole, largest)
     fault = input_fault(invalid(states, energies, beta, evidence), impossible | emptied)
-    return Scaled(potential, constant, largest, fault, uniform_energies)
+    return Scaled(potential, constant, largest, strongest, fault, uniform_energies)
 
 
 def _uniform_energies(tables: Energies, largest: Array) -> Float[Array, " state"]:

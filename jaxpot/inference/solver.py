@@ -121,9 +121,10 @@ def _solve(
     # Keeps XLA from folding the index tables of a graph that the caller's `jit` closed over.
     operators, terms = lax.optimization_barrier((operators, terms))
     tolerances, max_steps, step_sizes, perturb = lax.stop_gradient(settings)
-    dtype, sweeper = beta.dtype, fastest_sweeper(operators)
+    dtype = beta.dtype
     first_step, steady_step = jnp.array(step_sizes, dtype)
     scaled = scale(operators, terms, energies, beta, evidence, states)
+    sweeper = fastest_sweeper(operators, scaled)
     problem = iteration.Problem(
         sweeper,
         lax.stop_gradient(scaled),
@@ -142,7 +143,13 @@ def _solve(
     fault = raise_fault(fault, fault) if throw else fault
     converged = fault == Fault.NONE
     at = response.Equilibrium(
-        sweeper, run.flux, converged, run.residual, run.tol, run.step_size, problem.max_steps
+        fastest_sweeper(operators),
+        run.flux,
+        converged,
+        run.residual,
+        run.tol,
+        run.step_size,
+        problem.max_steps,
     )
     log_partition, beliefs = response.implicit(scaled.potential, at, throw)
     log_partition = response.differentiable_if(log_partition - scaled.constant, converged)

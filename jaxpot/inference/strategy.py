@@ -44,9 +44,8 @@ def diffuse_while_it_helps(problem: Problem, run: Run, steady_step: Float[Array,
     def one_stride(carry: tuple[Run, Array, Array]) -> tuple[Run, Array, Array]:
         before, sweeps, _ = carry
         run = stride(problem, before, sweeps)[0]
-        falters = (run.step_size > steady_step) & ~(
-            run.residual < jnp.maximum(before.residual, run.tol)
-        )
+        gains = (run.residual < before.residual) | (run.residual <= run.tol)
+        falters = (run.step_size > steady_step) & ~gains
         return run, sweeps_to_go(before.residual, before.steps, run), falters
 
     def one_round(carry: tuple[Run, Array]) -> tuple[Run, Array]:
@@ -76,10 +75,8 @@ def diffuse_while_it_helps(problem: Problem, run: Run, steady_step: Float[Array,
         # A front that crosses the graph keeps the residual high too, but it gets somewhere.
         moved = _distance(sweeper, before.log_marginals, run.log_marginals)
         speed = _distance(sweeper, state.log_below, state.log_marginals)
-        travelled, bold = (
-            (run.steps - before.steps) * run.step_size * speed,
-            run.step_size > steady_step,
-        )
+        travelled = (run.steps - before.steps) * run.step_size * speed
+        bold = run.step_size > steady_step
         slow = run.residual > jnp.maximum(before.residual / 2, run.tol)
         stuck = (slow | bold) & (moved < HEADWAY * travelled)
         halve = stuck & (run.step_size > SMALLEST_PLAIN_STEP)

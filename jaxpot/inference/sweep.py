@@ -1,14 +1,16 @@
 """One sweep of the diffusion, for Bethe and Kikuchi regions alike."""
 
-from collections.abc import Callable, Iterable
+import itertools
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxpot.barrier import keep
+from jaxpot.inference import products
 from jaxpot.inference.scaling import is_forbidden
-from jaxpot.regions.blocks import Block
+from jaxpot.regions.blocks import Block, DenseBlock
 from jaxpot.regions.operators import Operators, Slots, Tables
 from jaxpot.regions.reductions import Reduction
 
@@ -37,9 +39,16 @@ Flux = Callable[[Operators, Slots], Slots]
 
 
 def beliefs(
-    operators: Operators, potential: Tables, flux: Slots, how: Reduction = "logsumexp"
+    operators: Operators,
+    potential: Tables,
+    flux: Slots,
+    how: Reduction = "logsumexp",
+    weights: Sequence[products.Weights | None] = (),
 ) -> Beliefs:
-    """With `how="max"`, these are the max-marginals of max-product."""
+    """With `how="max"`, these are the max-marginals of max-product.
+
+    `weights`, those of `potential`, only make it faster.
+    """
     first_outer = operators.first_outer
     gathered = operators.add_inflow(potential, flux)
     totals, log_tables = [], []
@@ -48,20 +57,24 @@ def beliefs(
         log_tables.append(-energy - block.on_tables(totals[-1]))
     if operators.two_level:
         # Here v_b is -ln p_b up to a constant, so one gather serves for both.
-        below = tuple(-part for part in operators.below(log_tables))
+        log_below = operators.below(log_tables)
     else:
-        below = operators.below(operators.add_spread(gathered, tuple(-part for part in flux)))
-    energies = operators.add_spread(gathered, tuple(map(jnp.subtract, below, flux)))
+        energies = operators.add_spread(gathered, tuple(-part for part in flux))
+        log_below = tuple(-part for part in operators.below(energies))
     log_marginals = []
-    for block, energy in zip(operators.outer, energies[first_outer:], strict=True):
-        marginals, total = block.marginals(-energy, how)
+    for block, table, below, part, weight in itertools.zip_longest(
+        operators.outer, gathered[first_outer:], log_below, flux, weights
+    ):
+        logs = block.spread(below + part) - table
+        if weight is not None and isinstance(block, DenseBlock):
+            marginals, total = products.marginals(block, weight, table, below, part)
+        else:
+            marginals, total = block.marginals(logs, how)
         totals.append(total)
-        log_tables.append(-energy - block.on_tables(total))
+        log_tables.append(logs - block.on_tables(total))
         log_marginals.append(block.pad(marginals - block.on_slots(total)))
-    if operators.two_level:
-        # Those constants have already taken ln Z_b off every region above b.
-        log_below = tuple(-part for part in below)
-    else:
+    # With two levels, those constants have already taken ln Z_b off every region above b.
+    if not operators.two_level:
         log_below = operators.below(log_tables)
         totals = [
             block.counting.astype(total.dtype) * total

@@ -9,6 +9,7 @@ from jaxtyping import Array, Float
 
 from jaxpot.barrier import keep
 from jaxpot.inference import sweep
+from jaxpot.inference.products import Weights
 from jaxpot.inference.sweep import Beliefs
 from jaxpot.regions.blocks import Block
 from jaxpot.regions.operators import Operators, Slots, Tables
@@ -56,6 +57,7 @@ class TableSweeper(Sweeper):
     """Packs nothing, and serves any regions."""
 
     operators: Operators
+    weights: tuple[Weights | None, ...] = ()
 
     def pack(self, flux: Slots) -> Slots:
         return flux
@@ -64,7 +66,7 @@ class TableSweeper(Sweeper):
         return flux
 
     def beliefs(self, potential: Tables, flux: Slots) -> Beliefs:
-        return sweep.beliefs(self.operators, potential, flux)
+        return sweep.beliefs(self.operators, potential, flux, weights=self.weights)
 
     def residual(self, state: Beliefs) -> Float[Array, ""]:
         return sweep.residual(self.operators, state)

@@ -135,32 +135,44 @@ class DenseBlock(Block):
         return per_region
 
     def spread(self, slots: Array) -> Array:
-        return functools.reduce(jnp.add, self._split(slots))
+        return functools.reduce(jnp.add, self.split(slots))
 
     def marginals(self, tables: Array, how: Reduction) -> tuple[Array, Array]:
         reduced = {2 ** len(self.states) - 1: tables}
         for parent, axis in reduction_plan(self.states, self.slots):
             reduced[parent & ~(1 << axis)] = keep(reduce_axis(reduced[parent], axis, how))
         smallest = min(reduced.values(), key=jnp.size)
-        return self._join([reduced[slot] for slot in self.slots]), self.total(smallest, how)
+        return self.join([reduced[slot] for slot in self.slots]), self.total(smallest, how)
+
+    def messages(self, weights: Array, factors: list[Array]) -> list[Array]:
+        """For each variable, the sum of the weights times the factors of all the others."""
+        sums, plan = {2 ** len(self.states) - 1: weights}, reduction_plan(self.states, self.slots)
+        for parent, axis in plan:
+            parts = (jnp.split(x, self.states[axis], axis) for x in (sums[parent], factors[axis]))
+            summed = functools.reduce(jnp.add, map(jnp.multiply, *parts))
+            # XLA would work it out again for each sum that reads it, which pays only if it is tiny.
+            child = parent & ~(1 << axis)
+            is_read = any(later == child for later, _ in plan)
+            sums[child] = keep(summed) if is_read and summed.size > 8 * self.shape[-1] else summed
+        return [sums[slot] for slot in self.slots]
 
     def slot_sums(self, slots: Array) -> Array:
-        return jnp.stack([self.total(slot, "sum") for slot in self._split(slots)])
+        return jnp.stack([self.total(slot, "sum") for slot in self.split(slots)])
 
     def fill_slots(self, per_slot: Array) -> Array:
-        shapes = map(self._slot_shape, self.slots)
-        return self._join(list(map(jnp.broadcast_to, per_slot, shapes)))
+        shapes = map(self.slot_shape, self.slots)
+        return self.join(list(map(jnp.broadcast_to, per_slot, shapes)))
 
     def mobius(self, slots: Array) -> Array:
         if not any(_inside(low, high) for low in self.slots for high in self.slots):
             return slots
-        present = self._split(self.present) if self.present is not None else None
+        present = self.split(self.present) if self.present is not None else None
         parts = {}
         # A mask is greater than those inside it, so these come first.
-        for number, (slot, table) in enumerate(zip(self.slots, self._split(slots), strict=True)):
+        for number, (slot, table) in enumerate(zip(self.slots, self.split(slots), strict=True)):
             table -= sum(part for low, part in parts.items() if _inside(low, slot))
             parts[slot] = jnp.where(present[number], table, 0) if present else table
-        return self._join(list(parts.values()))
+        return self.join(list(parts.values()))
 
     def pad(self, slots: Array, value: float = 0.0) -> Array:
         return slots if self.present is None else jnp.where(self.present, slots, value)
@@ -177,18 +189,19 @@ class DenseBlock(Block):
                 return jnp.abs(probability(first[0]) - probability(second[0]))
             return reduce_axis(jnp.abs(probability(first) - probability(second)), 0, "sum")[0] / 2
 
-        each = map(variation, self._split(log_first), self._split(log_second))
+        each = map(variation, self.split(log_first), self.split(log_second))
         return keep(functools.reduce(jnp.maximum, each))
 
-    def _slot_shape(self, slot: int) -> tuple[int, ...]:
+    def slot_shape(self, slot: int) -> tuple[int, ...]:
         return (*kept_shape(self.states, slot), self.shape[-1])
 
-    def _split(self, slots: Array) -> list[Array]:
-        shapes = list(map(self._slot_shape, self.slots))
+    def split(self, slots: Array) -> list[Array]:
+        """Each slot, in a form that broadcasts against the tables."""
+        shapes = list(map(self.slot_shape, self.slots))
         ends = np.cumsum([math.prod(shape[:-1]) for shape in shapes])
         return list(map(jnp.reshape, jnp.split(slots, ends[:-1]), shapes))
 
-    def _join(self, tables: list[Array]) -> Array:
+    def join(self, tables: list[Array]) -> Array:
         return jnp.concatenate([table.reshape(-1, self.shape[-1]) for table in tables])
 
 

@@ -52,7 +52,14 @@ def _log1p(x: Array, most: int) -> Array:
         return jnp.log(1 + x)
     if most == 1:
         return x * _log1p_over_x(x)
-    bits = lax.bitcast_convert_type(1 + x, jnp.int32)
+    return logarithm(1 + x)
+
+
+def logarithm(x: Array) -> Array:
+    """ln, for arguments of 0 or more. It stops near the smallest float, and has no derivative."""
+    if x.dtype != jnp.float32:
+        return jnp.log(jnp.maximum(x, jnp.finfo(x.dtype).tiny))
+    bits = lax.bitcast_convert_type(x, jnp.int32)
     mantissa = bits & (2**_MANTISSA_BITS - 1) | (_BIAS << _MANTISSA_BITS)
     fraction = lax.bitcast_convert_type(mantissa, jnp.float32) - 1
     exponent = ((bits >> _MANTISSA_BITS) - _BIAS).astype(jnp.float32)

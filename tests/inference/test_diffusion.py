@@ -104,6 +104,29 @@ def test_log_odds_keep_their_digits_beside_zeros_and_huge_fields(monkeypatch):
         assert_allclose(ours, theirs, atol=2e-5)
 
 
+@pytest.mark.parametrize("states", [2, 3])
+def test_sums_of_products_give_way_to_logarithms_before_they_underflow(monkeypatch, states):
+    monkeypatch.setattr(layout, "DENSE_WORK", 1)
+    random, scopes = np.random.default_rng(0), [np.add.outer(np.arange(13), [2, 0, 5]) % 13]
+    scopes.append(np.arange(13)[:, None])
+    graph = jp.RegionGraph(scopes, states)
+    tables, fields = random.random((13, *[states] * 3)), random.random((13, states))
+    # Fields that overrule the couplings make the least weights matter.
+    scales = np.array([1.0, 60.0, 400.0])
+    batch = [np.multiply.outer(scales, part) for part in (tables, fields)]
+
+    def marginals(energies):
+        return jp.diffuse(graph, energies, 3, step_size=0.3).marginals
+
+    batched = jax.vmap(marginals)(batch)
+    for number in range(len(scales)):
+        energies = [part[number] for part in batch]
+        with jax.enable_x64(True):
+            expected = np.asarray(marginals(energies))
+        assert_allclose(marginals(energies), expected, rtol=1e-3, atol=1e-30)
+        assert_allclose(batched[number], expected, rtol=1e-3, atol=1e-30)
+
+
 def test_one_step_has_the_published_values(float64):
     scopes, states, energies = jp.ising(jp.lattice((3, 3)), 0.4, 0.1)
     graph = jp.RegionGraph(scopes, states, jp.plaquettes((3, 3)))
