@@ -20,11 +20,12 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(autouse=True)
-def _examples(request, doctest_namespace):
-    """An example runs in an empty folder, and has the usual imports."""
+def _examples(request):
+    """An example runs in an empty folder. A docstring has the usual imports, and a page its own."""
     if isinstance(request.node, pytest.DoctestItem):
         request.getfixturevalue("monkeypatch").chdir(request.getfixturevalue("tmp_path"))
-        doctest_namespace.update(jax=jax, jnp=jnp, np=np, jp=jp)
+        if request.path.suffix == ".py":
+            request.node.dtest.globs.update(jax=jax, jnp=jnp, np=np, jp=jp)
 
 
 @pytest.fixture(autouse=True, scope="module")

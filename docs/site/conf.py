@@ -31,7 +31,7 @@ nb_execution_in_temp = True
 nb_execution_timeout = 600
 nb_execution_show_tb = True
 nb_merge_streams = True
-nb_output_stderr = "warn"
+nb_output_stderr = "remove"  # Notes on this machine, such as its font cache or an unused GPU.
 
 default_role = "py:obj"
 autodoc_inherit_docstrings = False
@@ -45,6 +45,7 @@ html_title = f"jaxpot {release}"
 html_static_path = ["style.css"]
 html_css_files = ["style.css"]
 html_copy_source = False
+html_show_search_summary = False  # A page opened as a file may not fetch the others.
 copybutton_prompt_text = r">>> |\.\.\. |\$ "
 copybutton_prompt_is_regexp = True
 

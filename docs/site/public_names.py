@@ -77,6 +77,8 @@ def _docstring(app, what, name, obj, options, lines):
 def _as_rst(found):
     if found["maths"]:
         return rf"\ :math:`{found['maths']}`\ "
+    if found[0].startswith(("`.", "`~")):  # As a link, `.fg` would lose its dot.
+        return f"`{found[0]}`"
     return "\\" + found[0] if found["axes"] else found[0]
 
 
