@@ -1,6 +1,7 @@
 """Where each region's table lives: the split into blocks, and their index tables."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -57,11 +58,11 @@ class Layout:
         self.sizes = np.array([poset.entries[group.regions].sum() for group in self.groups], int)
         self.levels = np.array([group.level for group in self.groups], int)
 
-    def places(self, regions: np.ndarray, entries: np.ndarray) -> np.ndarray:
+    def places(self, regions: np.ndarray, entries: np.ndarray | int) -> np.ndarray:
         """Where these entries of these regions are, in the flattened tables of their blocks."""
         return self.start[regions] + entries * self.stride[regions]
 
-    def joined_places(self, regions: np.ndarray, entries: np.ndarray) -> np.ndarray:
+    def joined_places(self, regions: np.ndarray, entries: np.ndarray | int) -> np.ndarray:
         """Where they are when the tables of all blocks are joined."""
         return offsets(self.sizes).astype(np.int32)[self.block[regions]] + self.places(
             regions, entries
@@ -77,9 +78,9 @@ class Layout:
             yield variables.reshape(len(regions), -1), places.reshape(-1, *shape)
 
     def operators(self) -> Operators:
-        blocks, sources = [], []
+        blocks, sources, block_of_pair = [], [], self.block[self.poset.pairs.outer]
         for number, group in enumerate(self.groups):
-            pairs = np.flatnonzero(self.block[self.poset.pairs.outer] == number)
+            pairs = block_of_pair == number
             build = self._flat_block if group.slots is None else self._dense_block
             block, source = build(group, pairs)
             blocks.append(block)
@@ -91,22 +92,26 @@ class Layout:
     def _dense_block(self, group: Group, pairs: np.ndarray) -> tuple[Block, np.ndarray]:
         shapes, shape_of = self.poset.shapes
         states, slots = shapes[shape_of[group.regions[0]]], group.slots or ()
-        outer, inner, axes = self.poset.pairs.where(pairs)
+        outer, inner, axes = self.poset.pairs
         lengths = np.array([math.prod(kept_shape(states, slot)) for slot in slots], int)
         check_links(lengths.sum() * len(group.regions))
         padding = self.sizes[self.levels < TOP].sum()
-        source = np.full((lengths.sum(), len(group.regions)), padding, np.int32)
+        source = np.empty((lengths.sum(), len(group.regions)), np.int32)
         for slot, first, length in zip(slots, offsets(lengths), lengths, strict=True):
-            here = axes == slot
-            places = self.joined_places(inner[here], np.arange(length, dtype=np.int32)[:, None])
-            source[first : first + length, self.position[outer[here]]] = places
-        present = None if (source < padding).all() else jax.device_put(source < padding)
+            here = np.flatnonzero(pairs & (axes == slot))
+            below, position = inner[here], self.position[outer[here]]
+            rows, steps = source[first : first + length], np.zeros(len(group.regions), np.int32)
+            rows[0] = padding
+            rows[0, position], steps[position] = self.joined_places(below, 0), self.stride[below]
+            for earlier, row in itertools.pairwise(rows):
+                np.add(earlier, steps, out=row)
+        present = None if source.max(initial=-1) < padding else jax.device_put(source < padding)
         counting = indices(self.poset.counting[group.regions])
         return DenseBlock(counting, indices(source), present, states, slots), source
 
     def _flat_block(self, group: Group, pairs: np.ndarray) -> tuple[Block, np.ndarray]:
         check_links(self.poset.entries[group.regions].sum())
-        slots = FlatSlots(self.poset, pairs)
+        slots = FlatSlots(self.poset, np.flatnonzero(pairs))
         stages, mobius_terms = slots.stages(self.start), slots.mobius_terms()
         slot, slot_entry = ragged(slots.lengths)
         source = self.joined_places(slots.inner[slot], slot_entry)
@@ -117,7 +122,7 @@ class Layout:
                 ragged(self.poset.entries[group.regions])[0], len(group.regions)
             ),
             region_of_slot_entry=indices(self.position[slots.outer][slot]),
-            slot_of_slot_entry=Segments(slot, len(pairs)),
+            slot_of_slot_entry=Segments(slot, len(slots.lengths)),
             stages=stages,
             mobius_terms=mobius_terms,
         )
@@ -197,8 +202,8 @@ def _groups(poset: Poset) -> Iterator[Group]:
         wanted = min(level_work, max(DENSE_WORK, DENSE_SHARE * level_work))
         if len(regions) < DENSE_REGIONS or work[chosen] < wanted:
             continue
-        used = axes[kind[outer] == chosen]
-        slots = tuple(np.unique(used).tolist())
+        used = np.sort(axes[(kind == chosen)[outer]])  # Several times faster than `np.unique`.
+        slots = tuple(used[np.flatnonzero(np.diff(used, prepend=0))].tolist())
         if len(slots) > allowed or 3 * len(used) < len(slots) * len(regions):
             continue
         shape = shapes[chosen // 3]
