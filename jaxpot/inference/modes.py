@@ -21,14 +21,15 @@ from jaxpot.inference.junction.plan import MEMORY, plan_for
 from jaxpot.inference.junction.queries import log_weights, planned
 from jaxpot.inference.max_product import max_beliefs
 from jaxpot.inference.simplify import Domains, simplify
-from jaxpot.inference.solution import IMPOSSIBLE, described
+from jaxpot.inference.solution import IMPOSSIBLE
 from jaxpot.models.model import Model, total_energy
+from jaxpot.printing import Brief
 from jaxpot.regions.elimination import TooWideError
 from jaxpot.regions.graph import RegionGraph
 from jaxpot.regions.structure import Structure
 
 
-class Mode(eqx.Module):
+class Mode(Brief):
     """One joint state of positive weight that agrees with the evidence.
 
     Attributes:
@@ -40,9 +41,6 @@ class Mode(eqx.Module):
     state: Int[Array, " variable"]
     energy: Float[Array, ""]
     exact: bool = eqx.field(static=True)
-
-    def __repr__(self) -> str:
-        return described(self, "state", "energy", "exact")
 
 
 def most_probable(

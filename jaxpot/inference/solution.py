@@ -3,10 +3,9 @@
 from typing import Any
 
 import equinox as eqx
-import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxpot.checks import is_traced
+from jaxpot.printing import Brief
 
 IMPOSSIBLE = "no state has positive weight (with this evidence)"
 
@@ -15,7 +14,7 @@ class ConvergenceError(RuntimeError):
     """An iteration stopped before it reached its answer."""
 
 
-class Solution(eqx.Module):
+class Solution(Brief):
     r"""Marginals and thermodynamic quantities, for weights $e^{-\beta \sum h}$.
 
     Attributes:
@@ -38,7 +37,7 @@ class Solution(eqx.Module):
 
     >>> scopes, states, energies = jp.ising(jp.lattice((3, 3)), 0.4, 0.1)
     >>> jp.exact(jp.RegionGraph(scopes, states), energies)
-    Solution(log_partition=7.41946, marginals=float32[9, 2], exact=True)
+    Solution(log_partition=7.419, marginals=f32[9,2], exact=True)
     """
 
     marginals: Float[Array, "variable state"]
@@ -56,21 +55,6 @@ class Solution(eqx.Module):
     history: Float[Array, " step"] | None = None
     method: str | None = eqx.field(static=True, default=None)
 
-    def __repr__(self) -> str:
+    def _shown(self) -> dict[str, Any]:
         names = ["exact"] if self.exact else ["converged", "steps", "residual"]
-        return described(self, "log_partition", "marginals", *names)
-
-
-def described(result: object, *names: str) -> str:
-    """These fields of a result: the value of each one that is a known number, or else its type."""
-
-    def brief(value: Any) -> str:
-        if not eqx.is_array_like(value):  # JAX also fills pytrees with specs and sentinels.
-            return repr(value)
-        if is_traced(value) or np.ndim(value):
-            return f"{value.dtype}{list(np.shape(value))}"
-        number = np.asarray(value).item()
-        return f"{number:.6g}" if isinstance(number, float) else str(number)
-
-    fields = ", ".join(f"{name}={brief(getattr(result, name))}" for name in names)
-    return f"{type(result).__name__}({fields})"
+        return {name: getattr(self, name) for name in ("log_partition", "marginals", *names)}
