@@ -10,7 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, ArrayLike
 
 from jaxpot.checks import is_traced
@@ -21,9 +22,11 @@ from jaxpot.regions.operators import Operators
 from jaxpot.regions.sharded.shares import automatic, by_device, distribute
 from jaxpot.regions.sharded.terms import ShardedTerms
 from jaxpot.regions.terms import Terms
+from jaxpot.varying import varying_like
 
 Inputs = tuple[Any, Energies, Array | None]
-Run = Callable[..., tuple[Solution, Array]]
+Outcome = tuple[Solution, Array]
+Run = Callable[..., Outcome]
 
 
 def graph_inputs(
@@ -50,48 +53,55 @@ def across_devices(run: Run) -> Run:
     """On a sharded graph, `run` gets padded inputs, and its shardings are left to the compiler."""
 
     @functools.wraps(run)
-    def sharded_run(
-        operators: Operators, terms: Terms, *inputs: Any, **named: Any
-    ) -> tuple[Solution, Array]:
+    def anywhere(operators: Operators, terms: Terms, *inputs: Any, **named: Any) -> Outcome:
         if not isinstance(terms, ShardedTerms):
-            return run(operators, terms, *inputs, **named)
-        mesh = terms.mesh
-        arrays, others = eqx.partition((operators, terms, inputs), eqx.is_array)
+            # In a batch under `shard_map`, all the inputs get one type, and so all that follows.
+            return run(*varying_like(inputs, (operators, terms, *inputs)), **named)
+        if jax.sharding.get_abstract_mesh().manual_axes:
+            raise ValueError("inside shard_map, use a graph that was built without mesh=")
+        mesh, (states, energies, beta, *rest) = terms.mesh, inputs
+        # This names the devices to a caller's `jit`, of which no argument need be on them.
+        beta = jax.shard_map(lambda x: x, mesh=mesh, in_specs=P(), out_specs=P())(beta)
+        inputs = operators, terms, states, energies, beta, *rest
+        arrays, others = eqx.partition(inputs, eqx.is_array)
 
-        def split(array: Array) -> Array:
-            spec = by_device(mesh) if array.size else PartitionSpec()
-            return lax.with_sharding_constraint(array, NamedSharding(automatic(mesh), spec))
+        def on_shares(arrays: Any) -> tuple[Solution, Outcome]:
+            return _on_shares(functools.partial(run, **named), *eqx.combine(arrays, others))
 
-        def padded_run(arrays: Any) -> tuple[Solution, tuple[Solution, Array]]:
-            operators, terms, (states, energies, beta, evidence, *rest) = eqx.combine(
-                arrays, others
-            )
-            states, energies, evidence = _each_input(
-                lambda array, fill: split(_padded(jnp, array, mesh.size, fill)),
-                (states, energies, evidence),
-            )
-            found, fault = run(operators, terms, states, energies, beta, evidence, *rest, **named)
-            tables = [*found.factor_marginals, found.marginals]
-            *tables, marginals = (
-                split(table)[:count] for table, count in zip(tables, terms.counts, strict=True)
-            )
-            found = dataclasses.replace(found, marginals=marginals, factor_marginals=tables)
-            # JAX cannot return an array in unequal shares.
-            even, rest = eqx.partition(
-                found,
-                lambda x: x.shape[:1] > (0,) and x is not found.history and len(x) % mesh.size == 0,
-            )
-            return jax.tree.map(split, even), (rest, fault)
-
-        typed_run: Any = padded_run
+        typed: Any = on_shares
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
             if mesh.explicit_axes:
-                specs = PartitionSpec(mesh.explicit_axes), PartitionSpec()
-                typed_run = jax.sharding.auto_axes(padded_run, out_sharding=specs)
-            even, (uneven, fault) = typed_run(arrays)
-        return eqx.combine(even, uneven), fault
+                typed = jax.sharding.auto_axes(on_shares, out_sharding=(P(mesh.explicit_axes), P()))
+            shared, (whole, fault) = typed(arrays)
+        return eqx.combine(shared, whole), fault
 
-    return sharded_run
+    return anywhere
+
+
+def _on_shares(
+    run: Run, operators: Operators, terms: ShardedTerms, *inputs: Any
+) -> tuple[Solution, Outcome]:
+    """The fields that stay in shares, and the rest. JAX cannot return unequal shares."""
+    mesh, (states, energies, beta, evidence, *rest) = terms.mesh, inputs
+
+    def split(array: Array) -> Array:
+        spec = by_device(mesh) if array.size else P()
+        return lax.with_sharding_constraint(array, NamedSharding(automatic(mesh), spec))
+
+    def splits_evenly(array: Array) -> bool:
+        is_table = array.ndim > 0 and array.size > 0 and array is not found.history
+        return is_table and len(array) % mesh.size == 0
+
+    states, energies, evidence = _each_input(
+        lambda array, fill: split(_padded(jnp, array, mesh.size, fill)),
+        (states, energies, evidence),
+    )
+    found, fault = run(operators, terms, states, energies, beta, evidence, *rest)
+    padded = zip([*found.factor_marginals, found.marginals], terms.counts, strict=True)
+    *tables, marginals = (split(table)[:count] for table, count in padded)
+    found = dataclasses.replace(found, marginals=marginals, factor_marginals=tables)
+    shared, whole = eqx.partition(found, splits_evenly)
+    return jax.tree.map(split, shared), (whole, fault)
 
 
 def _each_input(function: Callable[[Any, int], Any], inputs: Inputs) -> Inputs:

@@ -27,6 +27,7 @@ from jaxpot.regions.fields import Field, as_slots
 from jaxpot.regions.graph import RegionGraph
 from jaxpot.regions.operators import Operators, Slots
 from jaxpot.regions.terms import Terms
+from jaxpot.varying import varying_like
 
 
 def diffuse(
@@ -124,7 +125,7 @@ def _diffuse(
         start = first_flux(operators, scaled, warm, jnp.zeros((), dtype))
     else:
         start = tuple(part.astype(dtype) for part in shift or operators.zero_slots(dtype))
-    flux, history = lax.scan(step, sweeper.pack(start), length=steps)
+    flux, history = lax.scan(step, varying_like(beta, sweeper.pack(start)), length=steps)
     state = sweeper.beliefs(scaled.potential, flux)
     log_partition, beliefs = sweep.readout(state)
     residual, tol = sweeper.residual(lax.stop_gradient(state)), iteration.default_tolerance(dtype)

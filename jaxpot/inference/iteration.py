@@ -7,7 +7,7 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxpot import progress
+from jaxpot import progress, varying
 from jaxpot.barrier import keep
 from jaxpot.inference import sweep
 from jaxpot.inference.scaling import Scaled
@@ -89,12 +89,12 @@ def stride(
     # The start itself is tested, since a warm one may need no more.
     untested = jnp.where(run.steps > 0, jnp.minimum(sweeps - 1, problem.max_steps - run.steps), 0)
     calm = run.residual <= run.tol
-    flux = lax.cond(calm, lambda: anchored(sweeper, run), lambda: run.flux)
+    flux = varying.cond(calm, lambda: anchored(sweeper, run), lambda: run.flux)
     flux = lax.fori_loop(jnp.zeros_like(untested), untested, bare, flux)
     state = sweeper.beliefs(potential, flux)
     residual = sweeper.residual(state).astype(run.residual.dtype)
     log_marginals = keep(state.log_marginals)
-    converged = lax.cond(
+    converged = varying.cond(
         calm & (residual <= run.tol) & (untested == STRIDE - 1),
         lambda: (
             ~still_rising(

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxpot import varying
 from jaxpot.inference import anderson, sweep
 from jaxpot.inference.strategy import STEADY_STEP
 from jaxpot.inference.sweeper import Sweeper
@@ -108,7 +109,7 @@ def solve(potential: Tables, at: Equilibrium, change: Tables, newton: Bool[Array
 
     def iterate(memory: int, step_size: Array | float, done: Array, flux: Slots) -> _Iterate:
         history = anderson.empty_history(flux, memory)
-        return lax.while_loop(
+        return varying.while_loop(
             lambda last: ~last.converged & (last.steps < at.max_steps),
             stride,
             _Iterate(jnp.int32(0), jnp.asarray(step_size, dtype), flux, history, first_error, done),

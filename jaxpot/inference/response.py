@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxpot import varying
 from jaxpot.checks import raise_if
 from jaxpot.inference import linear_diffusion, sweep
 from jaxpot.inference.linear_diffusion import Equilibrium
@@ -120,7 +121,7 @@ def _response(
     start = _Refinement(
         jnp.int32(0), at.flux, zeros, jnp.zeros_like(at.tol), trivial, at.converged & ~trivial
     )
-    end = lax.while_loop(lambda last: last.goes_on, refine, start)
+    end = varying.while_loop(lambda last: last.goes_on, refine, start)
     _, motion = jax.jvp(
         lambda potential, flux: sweep.readout(at.sweeper.beliefs(potential, flux))[1],
         (potential, end.flux),

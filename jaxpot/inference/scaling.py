@@ -7,6 +7,7 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
+from jaxpot import varying
 from jaxpot.barrier import keep
 from jaxpot.inference.faults import input_fault
 from jaxpot.inference.inputs import Energies, invalid
@@ -139,7 +140,7 @@ def _propagate_zeros(operators: Operators, dead: Tables) -> tuple[Tables, Bool[A
         )
         return narrowed, any_of(map(jnp.not_equal, narrowed, dead)) & ~emptied, emptied
 
-    dead, _, emptied = lax.while_loop(
+    dead, _, emptied = varying.while_loop(
         lambda carry: carry[1], narrow, (dead, any_of(dead), jnp.array(False))
     )
     return dead, emptied

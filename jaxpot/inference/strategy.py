@@ -3,9 +3,9 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxpot import varying
 from jaxpot.inference import anderson, double_loop, sweep
 from jaxpot.inference.iteration import (
     STRIDE,
@@ -50,14 +50,14 @@ def diffuse_while_it_helps(problem: Problem, run: Run, steady_step: Float[Array,
 
     def one_round(carry: tuple[Run, Array]) -> tuple[Run, Array]:
         before = carry[0]
-        run, _, falters = lax.while_loop(
+        run, _, falters = varying.while_loop(
             lambda now: now[0].unfinished & (now[0].steps < before.steps + ROUND) & ~now[2],
             one_stride,
             (before, sweeps_to_go(before.residual, before.steps, before), jnp.array(False)),
         )
         retreats = falters & (run.steps < problem.max_steps)
         outcome = jnp.where(retreats, 2, run.unfinished)
-        return lax.switch(
+        return varying.switch(
             outcome, (lambda _, run: (run, jnp.array(False)), review, retreat), before, run
         )
 
@@ -86,7 +86,7 @@ def diffuse_while_it_helps(problem: Problem, run: Run, steady_step: Float[Array,
             problem, before, run
         )
 
-    run = lax.while_loop(lambda carry: carry[1], one_round, (run, run.unfinished))[0]
+    run = varying.while_loop(lambda carry: carry[1], one_round, (run, run.unfinished))[0]
     return run._replace(
         step_size=jnp.where(run.converged, run.step_size, jnp.minimum(run.step_size, steady_step))
     )
@@ -120,7 +120,7 @@ def recover(problem: Problem, run: Run, start: Slots) -> Run:
         return _accelerate(problem, choose(sweeps > 0, descended, run)), bound, jnp.array(True)
 
     carry = run, double_loop.first_bound(operators, potential, start), jnp.array(False)
-    return lax.while_loop(lambda carry: carry[0].unfinished, attempt, carry)[0]
+    return varying.while_loop(lambda carry: carry[0].unfinished, attempt, carry)[0]
 
 
 class _Acceleration(NamedTuple):
@@ -173,7 +173,7 @@ def _accelerate(problem: Problem, start: Run) -> Run:
         anderson.empty_history(start.flux, MEMORY),
         jnp.full_like(start.residual, jnp.inf),
     )
-    run, _, best, _ = lax.while_loop(
+    run, _, best, _ = varying.while_loop(
         goes_on,
         step,
         _Acceleration(start, history, unknown, start.steps + PATIENCE),

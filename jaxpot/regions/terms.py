@@ -18,6 +18,7 @@ from jaxpot.regions.links import c_strides, check_links, sub_entries
 from jaxpot.regions.operators import Tables, join
 from jaxpot.regions.reductions import Segments, add_at, indices, take
 from jaxpot.regions.structure import Structure
+from jaxpot.varying import varying_like
 
 # Factors that sit alike in a dense block move as whole tables, if they fill this many entries.
 # The others move entry by entry, in one operation per block.
@@ -151,7 +152,9 @@ class Terms(eqx.Module):
     def marginals(self, beliefs: Tables, like: Sequence[Array]) -> list[Array]:
         """The transpose of `add_to`: the marginal of each factor's region on that factor."""
         zeros = tuple(map(jnp.zeros_like, beliefs))
-        return jax.linear_transpose(lambda terms: self.add_to(zeros, terms), list(like))(beliefs)[0]
+        # Or else, under `shard_map`, the transpose would sum over the devices.
+        like = varying_like(beliefs, list(like))
+        return jax.linear_transpose(lambda terms: self.add_to(zeros, terms), like)(beliefs)[0]
 
 
 def factor_last(tables: Float[Array, "factor *states"]) -> Float[Array, "*states factor"]:

@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool
 
 from jaxpot.simplex.newton import find_root
 from jaxpot.simplex.rows import Entries
-from jaxpot.simplex.shards import varying_like
+from jaxpot.varying import varying_like
 
 if TYPE_CHECKING:
     from jaxpot.simplex.potential import Potential

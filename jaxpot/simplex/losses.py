@@ -11,7 +11,7 @@ from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
 from jaxpot.simplex import implicit
 from jaxpot.simplex.rows import Entries, PerRow, Rows, as_array, as_float, broadcasts, require
-from jaxpot.simplex.shards import varying_like
+from jaxpot.varying import varying_like
 
 if TYPE_CHECKING:
     from jaxpot.simplex.potential import Potential

@@ -22,8 +22,9 @@ from jaxpot.simplex.rows import (
     feasible,
     require,
 )
-from jaxpot.simplex.shards import may_be_split, on_shards, split_like, varying_like
+from jaxpot.simplex.shards import may_be_split, on_shards, split_like
 from jaxpot.simplex.solve import solve_rows
+from jaxpot.varying import varying_like
 
 
 class Potential(eqx.Module):

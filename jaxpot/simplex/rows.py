@@ -14,7 +14,8 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxpot.checks import is_traced, raise_if
-from jaxpot.simplex.shards import split_like, varying_like
+from jaxpot.simplex.shards import split_like
+from jaxpot.varying import varying_like
 
 Entries = Float[Array, "*shape"]
 # One number per row, with the normalised axis kept at length 1.

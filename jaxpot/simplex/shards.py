@@ -48,24 +48,6 @@ def split_like(scores: Array, tree: T) -> T:
     )
 
 
-def varying_like(others: Any, tree: T) -> T:
-    """Under `shard_map`, type the arrays as differing between devices wherever `others` do.
-
-    A loop that starts from them then keeps one type. And a small array's gradient is summed over
-    the devices once it is small, not at the size to which it was broadcast.
-    """
-
-    def varying(x: Any) -> frozenset:
-        return jax.typeof(x).manual_axis_type.varying if eqx.is_array(x) else frozenset()
-
-    def cast(x: Any) -> Any:
-        missing = tuple(sorted(names - varying(x), key=str))
-        return lax.pcast(x, missing, to="varying") if missing and eqx.is_array(x) else x
-
-    names = frozenset().union(*map(varying, jax.tree.leaves(others)))
-    return jax.tree.map(cast, tree) if names else tree
-
-
 def on_shards(solver: Callable[..., T], blocks: Any, axis: int, whole: Any = None) -> T:
     """`solver(blocks, whole, across)`, on each device by itself.
 
