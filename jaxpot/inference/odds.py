@@ -13,12 +13,14 @@ from jaxtyping import Array, Float
 from jaxpot.barrier import keep
 from jaxpot.inference import products, sweep
 from jaxpot.inference.scaling import Scaled, is_forbidden
+from jaxpot.inference.sharded_sweeper import ShardedSweeper
 from jaxpot.inference.sweep import Beliefs
 from jaxpot.inference.sweeper import Sweeper, TableSweeper
 from jaxpot.regions.blocks import Block, DenseBlock
 from jaxpot.regions.log_space import logsumexp, probability
 from jaxpot.regions.operators import Operators, Slots, Tables
 from jaxpot.regions.reductions import reduce_axis
+from jaxpot.regions.sharded.operators import ShardedOperators
 
 Packed = Float[Array, "*batch slot region"]
 Unpacked = Float[Array, "*batch 2*slot region"]
@@ -26,11 +28,18 @@ Unpacked = Float[Array, "*batch 2*slot region"]
 
 def fastest_sweeper(operators: Operators, scaled: Scaled | None = None) -> Sweeper:
     """Given `scaled`, it is faster still, and serves only that potential."""
-    weights = () if scaled is None else products.weights_of(operators, scaled)
-    odds = operators.odds
-    return (
-        TableSweeper(operators, weights) if odds is None else OddsSweeper(operators, odds, weights)
-    )
+    if not isinstance(operators, ShardedOperators):
+        return _sweeper(operators, () if scaled is None else products.weights_of(operators, scaled))
+    if not all(isinstance(block, DenseBlock) for block in operators.local().outer):
+        return TableSweeper(operators)
+    weights = () if scaled is None else products.weights_of(operators.local(padded=False), scaled)
+    return ShardedSweeper(operators, _sweeper(operators.local(), weights))
+
+
+def _sweeper(operators: Operators, weights: tuple[products.Weights | None, ...]) -> Sweeper:
+    if operators.odds is None:
+        return TableSweeper(operators, weights)
+    return OddsSweeper(operators, operators.odds, weights)
 
 
 @final

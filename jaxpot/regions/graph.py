@@ -14,6 +14,7 @@ from jaxpot.regions.layout import Layout
 from jaxpot.regions.operators import Operators
 from jaxpot.regions.poset import Poset
 from jaxpot.regions.sharded.build import shard
+from jaxpot.regions.sharded.terms import NEEDS_ONE_DEVICE
 from jaxpot.regions.structure import Structure
 from jaxpot.regions.terms import Terms
 
@@ -64,10 +65,7 @@ class RegionGraph(eqx.Module):
     def layout(self) -> Layout:
         """Where each region's table is, on one device."""
         if self.mesh is not None:
-            raise ValueError(
-                "this needs the whole region graph on one device: build it without mesh=."
-                " jp.solve, jp.diffuse and what is built on them take a sharded graph"
-            )
+            raise ValueError(NEEDS_ONE_DEVICE)
         return self._layout
 
     @property

@@ -1,10 +1,11 @@
 """From a layout on the host to each device's share of its index tables."""
 
+import contextlib
 import functools
 
 import jax
 import numpy as np
-from jax.sharding import Mesh
+from jax.sharding import Mesh, get_abstract_mesh
 
 from jaxpot.regions.layout import Layout
 from jaxpot.regions.sharded.blocks import BlockShares
@@ -17,7 +18,8 @@ from jaxpot.regions.terms import Terms
 
 def shard(layout: Layout, mesh: Mesh) -> tuple[ShardedTerms, ShardedOperators]:
     """The whole tables are built in the host's memory, and only shares reach the devices."""
-    with jax.set_mesh(None), jax.default_device(jax.local_devices(backend="cpu")[0]):
+    off_the_mesh = contextlib.nullcontext() if get_abstract_mesh().empty else jax.set_mesh(None)
+    with off_the_mesh, jax.default_device(jax.local_devices(backend="cpu")[0]):
         whole = Terms(layout, packs=False), layout.operators()
         terms, operators = jax.tree.map(np.asarray, whole)
         owner = owners(layout, mesh.size)

@@ -1,5 +1,6 @@
 """δ, d and ζ across devices: only the tables on the boundary of a share are exchanged."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import final
 
@@ -8,10 +9,12 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array
 
+from jaxpot.barrier import keep
 from jaxpot.regions import sets
+from jaxpot.regions.blocks import DenseBlock
 from jaxpot.regions.operators import Operators, Slots, Tables, join
-from jaxpot.regions.reductions import PaddedSum, ScatteredSum, keep, take
-from jaxpot.regions.sharded.blocks import BlockShares, shard_block
+from jaxpot.regions.reductions import PaddedSum, ScatteredSum, take
+from jaxpot.regions.sharded.blocks import BlockShares, ShardedBlock, shard_block
 from jaxpot.regions.sharded.routes import Route, plan_route
 from jaxpot.regions.sharded.shares import Shares, local_sums, per_device
 
@@ -24,9 +27,20 @@ class ShardedOperators(Operators):
         outflow: the sums of a device's slots over its halo, which go back along `route`.
     """
 
+    blocks: tuple[ShardedBlock, ...]  # pyright: ignore[reportIncompatibleVariableOverride]
     route: Route
     outflow: PaddedSum | ScatteredSum
     mesh: Mesh = eqx.field(static=True)
+
+    def local(self, padded: bool = True) -> "ShardedOperators":
+        """With ordinary blocks, for use inside `per_device`. Dense ones can ignore padding."""
+        blocks = (
+            dataclasses.replace(block, present=None)
+            if isinstance(block, DenseBlock) and not padded
+            else block
+            for block in (sharded.local for sharded in self.blocks)
+        )
+        return dataclasses.replace(self, blocks=tuple(blocks))
 
     def below(self, tables: Sequence[Array]) -> Slots:
         def read(route: Route, sources: list[Array], inner: Sequence[Array]) -> Slots:
@@ -59,6 +73,12 @@ class ShardedOperators(Operators):
 def shard_operators(
     operators: Operators, shares: Sequence[BlockShares], mesh: Mesh
 ) -> ShardedOperators:
+    odds = operators.odds
+    if odds is not None:
+        thinned = zip(odds.blocks, shares, strict=True)
+        odds = shard_operators(
+            odds, [BlockShares.deal(b, own.regions.owner, mesh.size) for b, own in thinned], mesh
+        )
     inner_tables = [block.tables for block in shares[: operators.inner_count]]
     inner = Shares.join(inner_tables, mesh.size)
     slots = Shares.join([block.slots for block in shares], mesh.size)
@@ -84,6 +104,7 @@ def shard_operators(
         blocks=tuple(blocks),
         inflows=tuple(inflows),
         first_outer=operators.first_outer,
+        odds=odds,
         route=route,
         outflow=outflow,
         mesh=mesh,

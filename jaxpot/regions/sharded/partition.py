@@ -14,6 +14,8 @@ def owners(layout: Layout, devices: int) -> Int[np.ndarray, " region"]:
     The line is the variables' own numbering, or reverse Cuthill-McKee's if that cuts fewer pairs.
     """
     poset = layout.poset
+    if not len(poset):
+        return np.zeros(0, np.int32)
     outer, inner, _ = poset.pairs
     work = poset.entries + np.bincount(outer, poset.entries[inner], len(poset))
 

@@ -1,5 +1,6 @@
 """The exchange that brings each device the few entries that it reads from others."""
 
+from collections.abc import Callable
 from typing import final
 
 import equinox as eqx
@@ -15,6 +16,7 @@ from jaxpot.regions.sharded.shares import Shares
 
 # How many entries move, and from which device to which.
 Round = tuple[int, tuple[tuple[int, int], ...]]
+Counts = Int[np.ndarray, "sender receiver"]
 
 
 @final
@@ -61,8 +63,8 @@ def plan_route(
     pair, place = np.divmod(moves, source.size)
     counts = np.bincount(pair, minlength=devices**2)
     (sender, receiver), rank = np.divmod(pair, devices), sets.ragged(counts)[1]
-    rounds, starts = _rounds(counts.reshape(devices, devices))
-    halo, most = sum(size for size, _ in rounds), int(counts.max())
+    plans = (_rounds(counts.reshape(devices, -1), order) for order in (_shift, _heaviest_matching))
+    (halo, rounds, starts), most = min(plans, key=lambda plan: plan[0]), int(counts.max())
     sent_at = received_at = starts[sender, receiver] + rank
     # An all-to-all pads every pair to the largest, so it suits only traffic that is spread evenly.
     if len(rounds) > 2 and devices * most <= 1.5 * halo:
@@ -73,13 +75,24 @@ def plan_route(
     return Route(indices(sent.ravel()), rounds, axes), places, halo
 
 
-def _rounds(counts: Int[np.ndarray, "sender receiver"]) -> tuple[tuple[Round, ...], np.ndarray]:
-    """Heaviest matchings first, so that a round's messages are alike; and where each starts."""
-    left, starts, rounds = counts.copy(), np.zeros_like(counts), []
+def _rounds(counts: Counts, order: Callable[[Counts], np.ndarray]) -> tuple[int, tuple, Counts]:
+    """The size of the halo, its rounds, and where in it each pair's message starts."""
+    left, starts, rounds, halo = counts.copy(), np.zeros_like(counts), [], 0
     while left.any():
-        pairs = np.array(linear_sum_assignment(left, maximize=True))
-        senders, receivers = pairs = pairs[:, left[*pairs] > 0]
-        starts[senders, receivers] = sum(size for size, _ in rounds)
-        rounds.append((int(left[senders, receivers].max()), tuple(map(tuple, pairs.T.tolist()))))
-        left[senders, receivers] = 0
-    return tuple(rounds), starts
+        pairs = np.stack([np.arange(len(left)), order(left)])
+        pairs = pairs[:, left[*pairs] > 0]
+        size = int(left[*pairs].max())
+        rounds.append((size, tuple(map(tuple, pairs.T.tolist()))))
+        starts[*pairs], left[*pairs] = halo, 0
+        halo += size
+    return halo, tuple(rounds), starts
+
+
+def _shift(left: Counts) -> Int[np.ndarray, " sender"]:
+    """Every device sends as far as the one with the longest message. This suits strips."""
+    sender, receiver = np.unravel_index(left.argmax(), left.shape)
+    return (np.arange(len(left)) + receiver - sender) % len(left)
+
+
+def _heaviest_matching(left: Counts) -> Int[np.ndarray, " sender"]:
+    return linear_sum_assignment(left, maximize=True)[1]

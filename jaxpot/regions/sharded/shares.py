@@ -114,10 +114,13 @@ def by_device(mesh: Mesh, axis: int = 0) -> PartitionSpec:
 
 
 def per_device(mesh: Mesh, function: Callable[..., T], *shares: Any, specs: Any = None) -> T:
-    """Run `function` on each device's share of its arguments."""
+    """Run `function` on each device's share of its arguments, unless it is there already."""
+    if jax.sharding.get_abstract_mesh().manual_axes:
+        return function(*shares)
     spec = by_device(mesh)
+    specs = specs or jax.tree.map(lambda x: spec if x.ndim else PartitionSpec(), shares)
     mapped = jax.shard_map(
-        function, mesh=automatic(mesh), in_specs=specs or spec, out_specs=spec, check_vma=False
+        function, mesh=automatic(mesh), in_specs=specs, out_specs=spec, check_vma=False
     )
     return mapped(*shares)
 

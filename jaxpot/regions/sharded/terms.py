@@ -7,7 +7,7 @@ from typing import Any, final
 
 import equinox as eqx
 import numpy as np
-from jax.sharding import Mesh
+from jax.sharding import Mesh, get_abstract_mesh
 from jaxtyping import Array
 
 from jaxpot.regions import sets
@@ -17,6 +17,11 @@ from jaxpot.regions.sharded.blocks import BlockShares
 from jaxpot.regions.sharded.routes import Route, plan_route
 from jaxpot.regions.sharded.shares import Shares, by_device, per_device
 from jaxpot.regions.terms import Bulk, Terms
+
+NEEDS_ONE_DEVICE = (
+    "this needs the whole region graph on one device: build it without mesh=. jp.solve, jp.diffuse"
+    " and what is built on them take a sharded graph"
+)
 
 
 @final
@@ -94,6 +99,10 @@ class ShardedTerms(Terms):
             extended: Any = {table: own.routes[table].extend(terms[table]) for table in terms}
             return Terms.add_to(own, tables, extended)
 
+        # Only `solve` and `diffuse` pad their inputs, and leave the shardings to the compiler.
+        padded = all(terms[table].shape == self.shapes[table] for table in self.routes)
+        if not (padded and get_abstract_mesh().are_all_axes_auto):
+            raise ValueError(NEEDS_ONE_DEVICE)
         used, spec = {table: terms[table] for table in self.routes}, by_device(self.mesh)
         specs = spec, spec, {table: by_device(self.mesh, used[table].ndim - 1) for table in used}
         return per_device(self.mesh, add, self, tables, used, specs=specs)
