@@ -13,6 +13,9 @@ import pytest
 
 import jaxpot as jp
 
+# tests/devices runs this page, on more devices than this process has.
+collect_ignore = ["docs/many-devices.md"]
+
 
 def pytest_collection_modifyitems(items):
     # The site runs the notebooks, for minutes. The other workers share the rest meanwhile.

@@ -1,9 +1,8 @@
-"""Worker processes that stay up between checks, as 4 devices in one process or in two."""
+"""Worker processes that stay up between checks, with simulated devices, in one process or more."""
 
 import concurrent.futures
 import contextlib
 import functools
-import importlib
 import multiprocessing
 import os
 import signal
@@ -13,7 +12,6 @@ import traceback
 import jax
 from jaxlib import _jax
 
-DEVICES = 4
 LOOPBACK = "127.0.0.1"
 PATIENCE_SECONDS = 600
 
@@ -21,14 +19,14 @@ PATIENCE_SECONDS = 600
 class Cluster:
     """Starts at its first check, and again after a failure that may have left a process waiting."""
 
-    def __init__(self, processes):
-        self.processes, self.workers, self.ids = processes, [], []
+    def __init__(self, processes, devices):
+        self.processes, self.devices, self.workers, self.ids = processes, devices, [], []
 
-    def run(self, module, name):
+    def run(self, check):
         """The traceback of a check, or None if it passed in every process."""
         if not self.workers:
-            self._start()
-        calls = [worker.submit(_run, module, name) for worker in self.workers]
+            self.start(_join)
+        calls = [worker.submit(_run, check) for worker in self.workers]
         try:
             for call in concurrent.futures.as_completed(calls, PATIENCE_SECONDS):
                 if failure := call.result():
@@ -49,7 +47,8 @@ class Cluster:
             worker.shutdown()
         self.workers, self.ids = [], []
 
-    def _start(self):
+    def start(self, join):
+        """Call `join(coordinator, processes, index)` in each new process."""
         with socket.create_server((LOOPBACK, 0)) as free:
             address = f"{LOOPBACK}:{free.getsockname()[1]}"
         spawn = multiprocessing.get_context("spawn")
@@ -58,37 +57,36 @@ class Cluster:
         ]
         ids = [worker.submit(os.getpid) for worker in self.workers]
         self.ids = [call.result() for call in ids]
+        for worker in self.workers:
+            worker.submit(_configure, address, self.devices // self.processes).result()
         joins = [
-            worker.submit(_join, address, self.processes, number)
-            for number, worker in enumerate(self.workers)
+            worker.submit(join, address, self.processes, index)
+            for index, worker in enumerate(self.workers)
         ]
-        for call in joins:
-            call.result(PATIENCE_SECONDS)
+        return [call.result(PATIENCE_SECONDS) for call in joins]
 
 
-def _join(address, processes, number):
+def _configure(address, devices):
     jax.config.update("jax_platforms", "cpu")
-    jax.config.update("jax_num_cpu_devices", DEVICES // processes)
+    jax.config.update("jax_num_cpu_devices", devices)
+    jax.config.update("jax_cpu_collectives_implementation", "gloo")
     jax.config.update("jax_disable_most_optimizations", True)
+    os.environ["JAX_COORDINATOR_BIND_ADDRESS"] = address
+    # JAX has no option for this, and gloo would listen on the address of the host's name.
+    _jax.make_gloo_tcp_collectives = functools.partial(
+        _jax.make_gloo_tcp_collectives, hostname=LOOPBACK
+    )
+
+
+def _join(address, processes, index):
     if processes > 1:
-        # JAX has no option for this, and gloo would listen on the address of the host's name.
-        _jax.make_gloo_tcp_collectives = functools.partial(
-            _jax.make_gloo_tcp_collectives, hostname=LOOPBACK
-        )
-        jax.config.update("jax_cpu_collectives_implementation", "gloo")
-        jax.distributed.initialize(
-            address,
-            processes,
-            number,
-            cluster_detection_method="deactivate",
-            coordinator_bind_address=address,
-        )
-    assert (jax.device_count(), jax.process_count()) == (DEVICES, processes)
+        jax.distributed.initialize(address, processes, index, cluster_detection_method="deactivate")
+    assert jax.process_count() == processes
 
 
-def _run(module, name):
+def _run(check):
     try:
-        getattr(importlib.import_module(module), name)(jax.make_mesh((DEVICES,), ("devices",)))
+        check(jax.make_mesh((jax.device_count(),), ("devices",)))
     except BaseException:  # That of `pytest.raises` is no Exception.
         return f"in process {jax.process_index()}:\n{traceback.format_exc()}"
     return None

@@ -7,8 +7,11 @@ the same calls in each. `tools.py` has what checks share.
 import importlib
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+import jaxpot as jp
+from tests.devices import page
 from tests.devices.cluster import Cluster
 
 
@@ -19,20 +22,31 @@ def cases():
         module = importlib.import_module(f"tests.devices.{path.stem}")
         for name, check in vars(module).items():
             if name.startswith("check_") and check.__module__ == module.__name__:
-                for processes in getattr(check, "processes", (1, 2)):
-                    label = f"{path.stem}.{name}-{'simulated' if processes == 1 else 'processes'}"
-                    yield pytest.param(module.__name__, name, processes, id=label)
+                for cluster in getattr(check, "clusters", ("simulated", "processes")):
+                    yield pytest.param(check, cluster, id=f"{path.stem}.{name}-{cluster}")
 
 
 @pytest.fixture(scope="session")
 def clusters():
-    clusters = {processes: Cluster(processes) for processes in (1, 2)}
+    clusters = {"simulated": Cluster(1, 4), "processes": Cluster(2, 4), "eight": Cluster(1, 8)}
     yield clusters
     for cluster in clusters.values():
         cluster.stop()
 
 
-@pytest.mark.parametrize(("module", "name", "processes"), list(cases()))
-def test_on_devices(clusters, module, name, processes):
-    if failure := clusters[processes].run(module, name):
+@pytest.mark.parametrize(("check", "cluster"), list(cases()))
+def test_on_devices(clusters, check, cluster):
+    if failure := clusters[cluster].run(check):
         pytest.fail(failure, pytrace=False)
+
+
+def test_the_recipe_for_a_cluster(quick_compilation):
+    cluster = Cluster(2, 4)
+    try:
+        (first, top), (second, bottom) = cluster.start(page.run_the_recipe)
+    finally:
+        cluster.stop()
+    scopes, states, energies = jp.ising(jp.lattice((64, 64)), 0.2, 0.1)
+    single = jp.solve(jp.RegionGraph(scopes, states), energies)
+    np.testing.assert_allclose([first, second], single.log_partition, rtol=1e-6)
+    np.testing.assert_allclose(np.concatenate([top, bottom]), single.marginals, atol=1e-6)

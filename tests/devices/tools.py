@@ -12,7 +12,19 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 def simulated_only(check):
     """Spare a check the run on 2 processes, which compiles everything twice more."""
-    check.processes = (1,)
+    check.clusters = ("simulated",)
+    return check
+
+
+def processes_only(check):
+    """Spare a check the run on simulated devices, where a similar one runs."""
+    check.clusters = ("processes",)
+    return check
+
+
+def on_eight_devices(check):
+    """Run a check on 8 simulated devices alone."""
+    check.clusters = ("eight",)
     return check
 
 
