@@ -31,15 +31,22 @@ def attention(
     A query with no key to attend to gets zeros.
 
     Args:
-        query, key, value: `groups` divides `heads`, and neighbouring heads share a group.
-        bias, mask: they broadcast to the scores, `(*batch, heads, queries, keys)`. The mask is
-            boolean, and true where attention is allowed.
+        query: $Q$, of shape `(*batch, queries, heads, width)`.
+        key: $K$, of shape `(*batch, keys, groups, width)`. `groups` divides `heads`, and
+            neighbouring heads share a group.
+        value: $V$, of shape `(*batch, keys, groups, out)`.
+        bias: it broadcasts to the scores, `(*batch, heads, queries, keys)`.
+        mask: booleans that broadcast to the scores, true where attention is allowed.
         potential: `Exponential()` by default. Its parameters broadcast to the scores too, so one
             alpha per head has the shape `(heads, 1, 1)`.
         scale: $s$, by default `1 / sqrt(width)`.
         is_causal: whether query i sees only the keys up to i.
-        query_seq_lengths, key_value_seq_lengths: the unpadded lengths, of shape `batch`.
+        query_seq_lengths: the number of queries before the padding, of shape `batch`.
+        key_value_seq_lengths: likewise for the keys and values.
         local_window_size: how many keys a query sees to its left and to its right.
+
+    Returns:
+        An array of shape `(*batch, queries, heads, out)`.
 
     >>> x = 3 * jnp.eye(2)[:, None, :]  # Two tokens, one head.
     >>> print(jp.nn.attention(x, x, x, potential=jp.Tsallis(2.0))[:, 0])

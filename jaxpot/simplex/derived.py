@@ -145,7 +145,7 @@ def _integral(potential: "Potential", z: Entries) -> Entries:
     positive = jnp.where(z == 0, 0.5, z)
     span = jnp.log(positive) - jnp.where(converges, math.log(edge), 0).astype(z.dtype)
 
-    @jax.checkpoint  # pyright: ignore[reportPrivateImportUsage]
+    @jax.checkpoint
     def add(total: Array, node: Array) -> tuple[Array, None]:
         # Staying just short of z avoids a singularity there.
         t = positive * jnp.exp(-span * node[0])

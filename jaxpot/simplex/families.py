@@ -57,7 +57,9 @@ class LogBarrier(Potential):
 class Hybrid(Potential):
     r"""The potential whose regulariser is a weighted sum: $\psi^{-1} = \sum_k w_k \psi_k^{-1}$.
 
-    The weights are positive, one for each part, and have gradients.
+    Args:
+        parts: the potentials $\psi_k$.
+        weights: the positive $w_k$, of shape `(len(parts),)`. They have gradients.
 
     >>> hybrid = jp.Hybrid([jp.Tsallis(0.5), jp.LogBarrier()], [1.0, 0.25])
     >>> print(np.round(hybrid.probabilities(jnp.array([1.0, 0.625, 0.5, -3.0])).tolist(), 3))

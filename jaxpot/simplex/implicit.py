@@ -58,17 +58,14 @@ def _response(
     # The other entries stand in for a free one, so that no derivative of theirs is NaN.
     u = _arguments(potential, rows, solved, free)
     z = jnp.where(free, solved.p / weights, 0.5)
-    if shortcut := potential._known_slopes(rows, solved):
-        slope, stiffness = shortcut
-    else:
-        slope = jnp.minimum(weights * potential._slope(u, z), jnp.finfo(z.dtype).max ** 0.75)
-        slope = jnp.where(free, slope, 0)
-        stiffness = rows.sum(slope)
+    slope = jnp.minimum(weights * potential._slope(u, z), jnp.finfo(z.dtype).max ** 0.75)
+    slope = jnp.where(free, slope, 0)
+    stiffness = rows.sum(slope)
 
     # How each entry would move if the shift stood still.
     drift, lift = jnp.zeros_like(z), 0.0
     if d_rows.y is not None:
-        drift += slope * _masked_tangent(free, d_rows.y)
+        drift += slope * jnp.where(free, d_rows.y, 0)
     if d_rows.prior is not None:
         drift += jnp.where(free, z * d_rows.prior, 0)
     if not is_zero(d_potential):
@@ -81,31 +78,17 @@ def _response(
 
     d_total = 0.0 if d_rows.total is None else d_rows.total
     compliance = jnp.where(stiffness == 0, 0, 1 / jnp.where(stiffness == 0, 1, stiffness))
-    excess = rows.sum(drift + held)
-    d_shift = (d_total - excess) * compliance
-    moved = drift + slope * d_shift
-    if shortcut and rows.total is None:
-        # The same, with no arithmetic on one number per row, which would split XLA's one pass.
-        share = slope / (rows.positive_sum(slope) if stiffness.ndim else stiffness)
-        moved = drift - share * excess
+    d_shift = (d_total - rows.sum(drift + held)) * compliance
     # Selecting last keeps an infinite cotangent of a zero entry, as from log p, out of the rest.
-    d_p = jnp.where(free, moved, held)
+    d_p = jnp.where(free, drift + slope * d_shift, held)
     if potential._steep:
         # An entry with most of the slope would cancel against itself: it takes up the rest instead.
         slack = slope > stiffness / 2
         d_p = jnp.where(slack, d_total - rows.sum(jnp.where(slack, 0, d_p)), d_p)
+    if rows.plain and d_rows.total is None:
+        faster = potential._plain_response(rows, solved.p, slope, d_rows.y, d_potential)
+        d_p = d_p if faster is None else faster
     return d_p, d_shift - jnp.where(stiffness == 0, 0, lift)
-
-
-def _masked_tangent(free: Array, tangent: Entries) -> Entries:
-    """`where(free, tangent, 0)`, ahead of a slope that is 0 on the other entries anyway.
-
-    It keeps out a masked score's infinite tangent. Going backwards there is nothing to keep out,
-    and without the selection XLA streams the whole pass.
-    """
-    return lax.custom_linear_solve(
-        lambda x: x, tangent, lambda _, x: jnp.where(free, x, 0), lambda _, x: x
-    )
 
 
 def _arguments(potential: "Potential", rows: Rows, solved: Solved, chosen: Array) -> Entries:

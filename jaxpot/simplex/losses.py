@@ -1,5 +1,6 @@
 """What is read off a solved row: the dual, the loss, the divergence and samples."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import equinox as eqx
@@ -110,5 +111,6 @@ def sample(
         return jnp.where(mass > 0, draw(key, p), -1)
     # `categorical` refuses an explicitly sharded row, though the compiler can draw from one.
     spec = jax.P(*[None] * (len(shape or mass.shape) - mass.ndim), *sharding.spec)
+    automatic: Callable = jax.sharding.auto_axes(draw, out_sharding=spec)
     with jax.sharding.use_abstract_mesh(sharding.mesh):
-        return jnp.where(mass > 0, jax.sharding.auto_axes(draw, out_sharding=spec)(key, p), -1)
+        return jnp.where(mass > 0, automatic(key, p), -1)

@@ -36,6 +36,7 @@ def find_root(
     *,
     unrolled: int = 0,
     hopeful: int = 0,
+    settled: Flags | bool = False,
 ) -> Root:
     """Follow Newton's iterates while they stay in the bracket, and bisect when they do not.
 
@@ -43,7 +44,7 @@ def find_root(
     next iterate. The search always ends, at a close point or at two adjacent floats.
 
     Up to `hopeful` steps come first that do not narrow the bracket, and so cost much less. An entry
-    that converges in them has its `value` as both ends.
+    that converges in them has its `value` as both ends, as does one whose start is `settled`.
     """
     lower, upper = (jnp.full_like(start, end) for end in (lower, upper))
 
@@ -73,7 +74,11 @@ def find_root(
             count + 1,
         )
 
-    x, done, zero = jnp.clip(start, lower, upper), jnp.zeros_like(start, bool), jnp.int32(0)
+    x, done, zero = (
+        jnp.clip(start, lower, upper),
+        jnp.zeros_like(start, bool) | settled,
+        jnp.int32(0),
+    )
     if hopeful:
         x, done, _ = lax.while_loop(
             lambda s: ~jnp.all(s[1]) & (s[2] < hopeful), hope, (x, done, zero)

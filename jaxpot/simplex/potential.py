@@ -34,7 +34,8 @@ class Potential(eqx.Module):
     `primal` are then computed numerically; defining them too makes the methods faster. Set `bound`
     if `psi` has a pole. Array fields are parameters, and receive gradients.
 
-    The methods on rows take these options, which give
+    The methods on rows take scores of shape `(*batch, n)`. They return that shape, or `(*batch,)`
+    for one number per row. They take these options, which give
     $p_i = \mathrm{clip}(w_i \psi(y_i + \lambda), l_i, c_i)$ with $\sum_i p_i = m$:
 
     - `axis`: the axis to normalise, the last by default.
@@ -60,15 +61,27 @@ class Potential(eqx.Module):
         return math.inf
 
     def psi(self, u: Entries) -> Entries:
-        r"""$\psi(u)$, entry by entry."""
+        r"""$\psi(u)$, entry by entry.
+
+        >>> print(jp.Tsallis(2.0).psi(jnp.array([-2.0, -0.5, 0.0])))
+        [0.  0.5 1. ]
+        """
         return derived.psi_from_inverse(self, as_float(u))
 
     def inverse(self, z: Entries) -> Entries:
-        r"""$\psi^{-1}(z)$, entry by entry."""
+        r"""$\psi^{-1}(z)$, entry by entry.
+
+        >>> print(jp.Tsallis(2.0).inverse(jnp.array([0.5, 1.0])))
+        [-0.5  0. ]
+        """
         return derived.inverse_from_psi(self, as_float(z))
 
     def primal(self, z: Entries) -> Entries:
-        r"""$f(z) = \int_0^z \psi^{-1}$, or $\int_1^z$ if that diverges, entry by entry."""
+        r"""$f(z) = \int_0^z \psi^{-1}$, or $\int_1^z$ if that diverges, entry by entry.
+
+        >>> print(jp.Tsallis(2.0).primal(jnp.array([0.5, 1.0])))
+        [-0.375 -0.5  ]
+        """
         if self._defines("conjugate"):
             z = as_float(z)
             u = self.inverse(z)
@@ -76,7 +89,11 @@ class Potential(eqx.Module):
         return derived.primal_from_inverse(self, as_float(z))
 
     def conjugate(self, u: Entries) -> Entries:
-        r"""$f^*(u) = u \psi(u) - f(\psi(u))$, entry by entry. Its derivative is $\psi$."""
+        r"""$f^*(u) = u \psi(u) - f(\psi(u))$, entry by entry. Its derivative is $\psi$.
+
+        >>> print(jp.Tsallis(2.0).conjugate(jnp.array([-2.0, 0.0])))
+        [0.  0.5]
+        """
         z = self.psi(as_float(u))
         empty = z == 0
         safe = jnp.where(empty, 0.5, z)
@@ -133,8 +150,13 @@ class Potential(eqx.Module):
     ) -> Float[Array, "*batch"]:
         r"""The Fenchel-Young loss $D(y) + F(q) - \langle y, q \rangle$, with gradient $P - q$.
 
-        `target` is a distribution $q$ with the axes of `y`, or one integer label for each row. A
-        negative label is ignored. A target with weight on a masked entry has an infinite loss.
+        Args:
+            y: scores of shape `(*batch, n)`.
+            target: distributions $q$ of that shape, or integer labels of shape `(*batch,)`. A
+                negative label is ignored. Weight on a masked entry makes the loss infinite.
+
+        Returns:
+            One loss for each row, of shape `(*batch,)`.
 
         >>> print(jp.Tsallis(2.0).loss(jnp.array([[1.0, 0.5], [1.0, 0.5]]), jnp.array([0, -1])))
         [0.0625 0.    ]
@@ -174,7 +196,10 @@ class Potential(eqx.Module):
     ) -> Int[Array, "..."]:
         """Draw an index from each row, in proportion to $P(y)$; -1 from a masked or NaN row.
 
-        `shape` ends with the shape of the batch, as in `jax.random.categorical`.
+        Args:
+            key: a random key.
+            y: scores of shape `(*batch, n)`.
+            shape: that of the result. It ends with `batch`, which is the default.
 
         >>> print(jp.Tsallis(2.0).sample(jax.random.key(0), jnp.array([0.0, 3.0]), (4,)))
         [1 1 1 1]
@@ -216,8 +241,10 @@ class Potential(eqx.Module):
         """Whether all its arrays broadcast to the scores."""
         return False
 
-    def _known_slopes(self, rows: Rows, solved: Solved) -> tuple[Array, Array] | None:
-        """The slopes of the free entries and their sum, if they are cheaper than by `_slope`."""
+    def _plain_response(
+        self, rows: Rows, p: Entries, slope: Entries, d_y: Entries | None, tangent: Any
+    ) -> Entries | None:
+        """The tangent of P with no prior, floor or cap, if there is a faster way to it."""
         return None
 
     def _defines(self, method: str) -> bool:

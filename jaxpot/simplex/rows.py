@@ -14,7 +14,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxpot.checks import is_traced, raise_if
-from jaxpot.simplex.shards import split_like
+from jaxpot.simplex.shards import may_be_split, split_like
 from jaxpot.varying import varying_like
 
 Entries = Float[Array, "*shape"]
@@ -56,6 +56,11 @@ class Rows(eqx.Module):
     @property
     def parts(self) -> int:
         return math.prod(map(lax.axis_size, self.across))
+
+    @property
+    def shared(self) -> bool:
+        """Whether other devices may hold some of these rows, or parts of them."""
+        return bool(self.across) or may_be_split(self.y)
 
     @property
     def clips(self) -> bool:

@@ -26,6 +26,9 @@ from jaxpot.simplex.solve import blend_share
 _FUSED_SIZE = 4096
 # Rows at least this long start from the solution for the maxima of groups of their scores.
 _LONG_ROW = 512
+# From this length, sparsemax first tries to find its whole support in this many groups.
+_HUGE_ROW = 16384
+_BEST_GROUPS = 24
 # Up to alpha = 2, nearly every row converges within this many plain Newton steps.
 _HOPEFUL_STEPS = 10
 
@@ -40,9 +43,8 @@ def softmax_rows(rows: Rows) -> tuple[Entries, PerRow, PerRow]:
 
 def tsallis_rows(alpha: float | Array, rows: Rows) -> tuple[Entries, PerRow, PerRow]:
     """The probabilities, the probability of the top score, and the top score."""
-    axis, n, y = rows.axis, rows.length, rows.y
+    n, y = rows.length, rows.y
     fixed = alpha if isinstance(alpha, float) else math.nan
-    grouped = 1.2 < fixed <= 2 and y.shape[axis] >= _LONG_ROW and not partly_automatic(y)
     # A sparse potential gives the dtype's minimum no weight by itself.
     if rows.where is not None or not fixed > 1:
         y = jnp.where(rows.live(), y, -jnp.inf)
@@ -51,20 +53,12 @@ def tsallis_rows(alpha: float | Array, rows: Rows) -> tuple[Entries, PerRow, Per
         d = jnp.where(d == 0, jnp.finfo(y.dtype).eps ** 2, d)
     goal = rows.mass**d
 
-    # Few scores are in the support, and most of them are the largest in their group.
-    leaders = _group_maxima(y, axis) if grouped else y
-    top = _top(leaders, rows)
-    start = jnp.full_like(top, goal)
-    if grouped or fixed in (1.5, 2) or _is_smooth(d):
-        # The equation is convex and starts above its root, so these steps need no safeguard.
-        steps = math.ceil(math.log2(leaders.shape[axis] * rows.parts) * 0.8 * (fixed - 1))
-        rough = _probe(d, leaders, top, rows, goal, rough=_is_smooth(d))
-        start = lax.fori_loop(0, steps, lambda _, c: rough(c)[2], start)
-        start = jnp.where(start > 0, start, goal)
+    top, start, settled = _start(d, y, rows, goal)
     flat = goal * jnp.asarray(n, y.dtype) ** -d
     lower = jnp.maximum(0.99 * jnp.minimum(goal, flat), 4 * jnp.finfo(y.dtype).tiny)
     upper = 1.01 * jnp.maximum(goal, flat)
-    root = find_root(_probe(d, y, top, rows, goal), lower, upper, start, hopeful=_HOPEFUL_STEPS)
+    probe = _probe(d, y, top, rows, goal)
+    root = find_root(probe, lower, upper, start, hopeful=_HOPEFUL_STEPS, settled=settled)
     r, slope, unit = _terms(d, y, top, root.value)
     if _is_smooth(d):
         # One more Newton step, taken on the terms themselves, saves a pass with a power in it.
@@ -98,6 +92,41 @@ def tsallis_rows(alpha: float | Array, rows: Rows) -> tuple[Entries, PerRow, Per
     if not (_from_edge(d) and d <= 0.5):
         p, _ = lax.while_loop(lambda state: state[1], blended, (p, ~jnp.all(root.converged)))
     return p, rows.mass * unit / mass, top
+
+
+def _start(
+    d: float | Array, y: Entries, rows: Rows, goal: Array | float
+) -> tuple[PerRow, PerRow, Array | bool]:
+    """The top score, a first guess at the scale, and the rows in which that is the root."""
+    axis, n, fixed = rows.axis, y.shape[rows.axis], isinstance(d, float)
+    grouped = n >= _LONG_ROW and (not fixed or 0.2 < d <= 1) and not partly_automatic(y)
+    # Few scores are in the support, and most of them are the largest in their group.
+    groups, rest = _grouped(y, axis) if grouped else (y, y)
+    leaders = jnp.concatenate([groups.max(axis), rest], axis) if grouped else y
+    top = _top(leaders, rows)
+    start, settled = jnp.full_like(top, goal), False
+    if not (grouped or (fixed and d in (0.5, 1)) or _is_smooth(d)):
+        return top, start, settled
+
+    def descend(scores: Entries, c: PerRow, steps: Any) -> tuple[Array, PerRow]:
+        # The equation is convex and starts above its root, so these steps need no safeguard.
+        probe = _probe(d, scores, top, rows, goal, rough=_is_smooth(d))
+        return lax.fori_loop(0, steps, lambda _, state: probe(state[1])[1:], (c < 0, c))
+
+    steps = math.ceil(math.log2(leaders.shape[axis] * rows.parts) * 0.8 * d) if fixed else 3
+    if grouped and fixed and d == 1 and n >= _HUGE_ROW and axis == y.ndim - 1:
+        # The barrier keeps XLA from turning `top_k` into a sort.
+        best, index = lax.optimization_barrier(lax.top_k(groups.max(axis), _BEST_GROUPS))
+        members = jnp.take_along_axis(groups, index[..., None, :], -1).reshape(*y.shape[:-1], -1)
+        start = descend(best, start, steps)[1]
+        close, start = descend(jnp.concatenate([members, rest], -1), start, 3)
+        # These groups hold the whole support if the last of their leaders is outside it.
+        settled = close & (top - rows.max_parts(best[..., -1:]) > start)
+        guess = descend(leaders, start, jnp.where(jnp.all(settled), 0, steps))[1]
+        start = jnp.where(settled, start, jnp.minimum(start, guess))
+    else:
+        start = descend(leaders, start, steps)[1]
+    return top, jnp.where(start > 0, start, goal), settled
 
 
 def _probe(
@@ -192,14 +221,16 @@ def _paired_sums(a: Entries, b: Entries, axis: int) -> tuple[PerRow, PerRow]:
     return lax.slice_in_dim(both, 0, 1, axis=axis), lax.slice_in_dim(both, 1, 2, axis=axis)
 
 
-def _group_maxima(y: Entries, axis: int) -> Entries:
-    """Groups are strided, since neighbouring scores are often high together."""
+def _grouped(y: Entries, axis: int) -> tuple[Array, Array]:
+    """Groups, whose members run along `axis`, and the scores that are left over.
+
+    They are strided, since neighbouring scores are often high together.
+    """
     n = y.shape[axis]
     size = 16 if n < 16 * _LONG_ROW else 32
     size = next((k for k in range(size, size // 2, -1) if n % k == 0), size)
     body, rest = jnp.split(y, [n - n % size], axis)
-    maxima = body.reshape(*y.shape[:axis], size, n // size, *y.shape[axis + 1 :]).max(axis)
-    return jnp.concatenate([maxima, rest], axis)
+    return body.reshape(*y.shape[:axis], size, n // size, *y.shape[axis + 1 :]), rest
 
 
 def _top(y: Entries, rows: Rows) -> PerRow:

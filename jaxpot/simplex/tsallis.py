@@ -1,6 +1,5 @@
 """The Tsallis potentials, and the exponential that is their limit at alpha = 1."""
 
-import functools
 import math
 from typing import Any, final
 
@@ -11,6 +10,8 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxpot.checks import is_traced
+from jaxpot.simplex import streamed
+from jaxpot.simplex.derived import is_zero
 from jaxpot.simplex.potential import Potential
 from jaxpot.simplex.rows import Entries, Rows, Solved, as_float, per_row, require
 from jaxpot.simplex.scaled import softmax_rows, tsallis_rows
@@ -112,18 +113,15 @@ class AbstractTsallis(Potential):
     def _parameters_broadcast(self) -> bool:
         return True
 
-    def _known_slopes(self, rows: Rows, solved: Solved) -> tuple[Array, Array] | None:
-        p = solved.p
-        if self._is(1) and not rows.clips:
-            return p, jnp.asarray(rows.mass, p.dtype)
-        if self._is(2) and rows.plain:
-            # The size of the support, in arithmetic that XLA streams and that keeps a NaN.
-            support = jnp.minimum(0 * solved.origin + 1, p * jnp.finfo(p.dtype).max)
-            return jax.lax.stop_gradient((support, rows.sum(support)))
-        if isinstance(self.alpha, float) and self.alpha < 2 and rows.plain:
-            slope = _power_of_probability(p, 2 - self.alpha)
-            return slope, rows.sum(slope)
-        return None
+    def _plain_response(
+        self, rows: Rows, p: Entries, slope: Entries, d_y: Entries | None, tangent: Any
+    ) -> Entries | None:
+        if self._steep and rows.shared:
+            return None  # The search for the steepest entry would gather the row.
+        push = jnp.zeros_like(p) if d_y is None else d_y
+        if not is_zero(tangent):
+            push += self._alpha_response(jnp.where(p == 0, 1, p)) * tangent.alpha
+        return streamed.response(self.alpha, rows, p, slope, push)
 
     def _prepared(self, rows: Rows) -> Potential:
         alpha = self.alpha
@@ -150,29 +148,21 @@ class AbstractTsallis(Potential):
         return jnp.exp(jnp.minimum((2 - self.alpha) * jnp.log(z), largest))
 
     def _drift(self, u: Entries, z: Entries, tangent: Any) -> tuple[Entries, Array | float]:
-        d, log, slope = self.alpha - 1, jnp.log(z), self._slope(u, z)
-        small = (jnp.abs(d * log) < 0.5) & (d <= 1)
-        series = _series(jnp.where(small, d * log, 0), lambda k: (k + 1) / math.factorial(k + 2))
-        # Beyond alpha = 2 the slope's share would swamp the rest. It only lifts the normaliser.
-        closed = (z - z * d * log - jnp.where(d > 1, 0, slope)) / jnp.where(small, 1, d * d)
+        d = self.alpha - 1
         lift = jnp.where(d > 1, -1 / jnp.maximum(d, 1) ** 2, 0)
-        change = jnp.where(small, -jnp.where(small, slope, 0) * log * log * series, closed)
-        return change * tangent.alpha, lift * tangent.alpha
+        return self._alpha_response(z, self._slope(u, z)) * tangent.alpha, lift * tangent.alpha
 
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
-def _power_of_probability(p: Entries, exponent: float) -> Entries:
-    """For a positive exponent. XLA streams it, since only its derivative needs a selection."""
-    if exponent in (0.5, 1.5):
-        return jnp.sqrt(p) if exponent == 0.5 else jnp.sqrt(p) * p
-    return jnp.exp(exponent * jnp.log(p))
-
-
-@_power_of_probability.defjvp
-def _power_jvp(exponent: float, primals: tuple[Entries], tangents: tuple[Entries]) -> tuple:
-    (p,), (d_p,) = primals, tangents
-    value, empty = _power_of_probability(p, exponent), p == 0
-    return value, exponent * value * (jnp.where(empty, 0, d_p) / jnp.where(empty, 1, p))
+    def _alpha_response(self, z: Entries, slope: Entries | None = None) -> Entries:
+        """The derivative of psi in alpha where psi = z, or with no `slope`, that over the slope."""
+        d, log = self.alpha - 1, jnp.log(z)
+        t = jnp.minimum(d * log, math.log(jnp.finfo(z.dtype).max) - 8)
+        small = (jnp.abs(t) < 0.5) & (d <= 1)
+        series = _series(jnp.where(small, t, 0), lambda k: (k + 1) / math.factorial(k + 2))
+        power, slope = (jnp.exp(t), jnp.ones_like(z)) if slope is None else (z, slope)
+        # Beyond alpha = 2 the slope's share would swamp the rest. It only lifts the normaliser.
+        closed = power * (1 - t) - jnp.where(d > 1, 0, slope)
+        closed *= 1 / jnp.where(jnp.abs(d) < 1e-4, 1, d * d)
+        return jnp.where(small, -jnp.where(small, slope, 0) * log * log * series, closed)
 
 
 def _split(t: Array, radius: float) -> tuple[Array, Array]:
@@ -193,8 +183,12 @@ class Tsallis(AbstractTsallis):
     r"""$\psi(u) = [1 + (\alpha - 1) u]_+^{1 / (\alpha - 1)}$, for any $\alpha > 0$.
 
     1 is softmax, 1.5 entmax, 2 sparsemax and 0.5 the potential of Tsallis-INF. Above 1 the
-    probabilities are sparse. A Python number is fixed, and compiled in. An array is a parameter:
-    it has a gradient, and may hold one value per row or per head.
+    probabilities are sparse.
+
+    Args:
+        alpha: a Python number is fixed, and compiled in. An array is a parameter, and has a
+            gradient. It broadcasts to the scores with length 1 along `axis`, so it may hold one
+            value per row or per head.
 
     >>> y = jnp.array([[1.0, 0.0], [1.0, 0.0]])
     >>> print(np.round(jp.Tsallis(jnp.array([[1.25], [1.75]])).probabilities(y)[:, 0].tolist(), 3))
@@ -213,9 +207,14 @@ class Tsallis(AbstractTsallis):
 
 @final
 class LearnedTsallis(AbstractTsallis):
-    """A Tsallis potential whose alpha stays between `lower` and `upper`, whatever the update.
+    r"""A `Tsallis` potential whose $\alpha$ stays between two limits, whatever the update.
 
-    Its one parameter is `logit`, with alpha = lower + (upper - lower) sigmoid(logit).
+    Its one parameter is `logit`: $\alpha = a + (b - a)\, \sigma(\mathrm{logit})$.
+
+    Args:
+        alpha: where to start, strictly between the limits. One value, or one per row or per head.
+        lower: the limit $a$, above 0.
+        upper: the limit $b$.
 
     >>> print(jp.LearnedTsallis(jnp.full(2, 1.5)).alpha)
     [1.5 1.5]
@@ -237,6 +236,7 @@ class LearnedTsallis(AbstractTsallis):
 
     @property
     def alpha(self) -> Float[Array, "..."]:  # pyright: ignore[reportIncompatibleVariableOverride]
+        r"""The present $\alpha$, shaped like `logit`."""
         return self.lower + (self.upper - self.lower) * jax.nn.sigmoid(self.logit)
 
 
@@ -253,4 +253,5 @@ class Exponential(AbstractTsallis):
 
     @property
     def alpha(self) -> float:  # pyright: ignore[reportIncompatibleVariableOverride]
+        """1, where it stands in the `Tsallis` family."""
         return 1.0

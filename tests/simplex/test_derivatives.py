@@ -107,6 +107,17 @@ def test_hessian_at_a_sparse_point():
     assert_allclose(hessian, [[0.5, -0.5, 0], [-0.5, 0.5, 0], [0, 0, 0]], atol=1e-7)
 
 
+@pytest.mark.parametrize("outer", [jax.jacfwd, jax.jacrev])
+def test_hessian_beside_tiny_and_masked_probabilities(outer):
+    def hessian(probabilities, y):
+        return outer(jax.grad(lambda y: jnp.log(probabilities(y)[:3]) @ jnp.arange(3.0)))(y)
+
+    y = jnp.array([0, -1, -30, -70, -jnp.inf])
+    p = jax.nn.softmax(y)
+    expected = 3 * (jnp.outer(p, p) - jnp.diag(p))
+    assert_allclose(hessian(jp.Exponential().probabilities, y), expected, atol=1e-6)
+
+
 @pytest.mark.parametrize("jacobian", [jax.jacfwd, jax.jacrev])
 def test_steep_entries_keep_their_digits(jacobian):
     slope = 0.9883615331**-8

@@ -114,6 +114,33 @@ def test_a_million_entries(alpha):
     assert_allclose(p[0, 7], tsallis([0.05, 0], alpha, prior=[1, 10**6 - 1])[0], atol=1e-6)
 
 
+def test_sparsemax_finds_its_support_wherever_it_lies():
+    y = np.random.default_rng(0).normal(size=(7, 16384 + 5)).astype(np.float32)
+    y[1, ::512] += 3  # In one group.
+    y[2, :24] = y[3, :25] = 9  # In as many groups as are gathered, and in one more.
+    y[4, -3:] += 4  # Past the last group.
+    y[5] /= 100
+    y[6, 2:] = -np.inf
+    for total in 1, 3:
+        p = jp.Tsallis(2).probabilities(y, total=total)
+        ranked = -np.sort(-y.astype(float))
+        edge = ((ranked.cumsum(-1) - total) / np.arange(1, y.shape[1] + 1)).max(-1, keepdims=True)
+        assert_allclose(p, np.maximum(y - edge, 0), atol=1e-6, rtol=0)
+
+
+@pytest.mark.parametrize("alpha", [1, 2, jnp.float32(1.5)], ids=repr)
+def test_any_cotangent_of_a_zero_is_ignored(alpha):
+    # Large enough for the fused kernels, which treat NaN in their own way.
+    y, weights = np.random.default_rng(0).normal(size=(2, 4, 4096)).astype(np.float32)
+    y[:, 7::9] = -np.inf
+    p, pullback = jax.vjp(jp.Tsallis(alpha).probabilities, y)
+    slope = np.where(p > 0, np.asarray(p, float) ** (2 - float(alpha)), 0)
+    expected = slope * (weights - np.average(weights, -1, slope, keepdims=True))
+    assert_allclose(pullback(weights)[0], expected, atol=1e-6)
+    weights[:3, 16] = np.inf, -np.inf, np.nan
+    assert_allclose(pullback(weights)[0], expected, atol=1e-6)
+
+
 @pytest.mark.parametrize("alpha", [3.0, 10.0])
 def test_large_alpha_resolves_tiny_scores(alpha):
     y = (np.random.default_rng(0).normal(size=(3, 8)) * [[1e-9], [1e-3], [0.1]]).astype(np.float32)
