@@ -9,7 +9,6 @@ from jaxtyping import Array, ArrayLike
 
 from jaxpot.barrier import keep
 from jaxpot.online.checks import floats
-from jaxpot.printing import Brief
 from jaxpot.simplex import Potential
 from jaxpot.simplex.rows import require
 
@@ -29,7 +28,7 @@ def _reach(depth: Array) -> Array:
 
 
 @final
-class SemiBanditHybrid(Brief, Potential):
+class SemiBanditHybrid(Potential):
     r"""The regulariser $-\sqrt{x} + g (1 - x) \ln(1 - x)$, whose $\psi$ stays below 1.
 
     `weight` is $g$, from 0.1 to 10.

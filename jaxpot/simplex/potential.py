@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
+from jaxpot.printing import Brief
 from jaxpot.simplex import derived, implicit, losses
 from jaxpot.simplex.rows import (
     Entries,
@@ -27,7 +28,7 @@ from jaxpot.simplex.solve import solve_rows
 from jaxpot.varying import varying_like
 
 
-class Potential(eqx.Module):
+class Potential(Brief):
     r"""An increasing function $\psi$ that turns scores into probabilities $\psi(y_i + \lambda)$.
 
     Subclass it with `psi` alone or with `inverse` alone, acting entry by entry. The other one and

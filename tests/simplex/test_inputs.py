@@ -238,3 +238,8 @@ def test_float32_stays_float32_under_x64(float64):
     for potential in jp.Tsallis(jnp.array(1.3)), hybrid, Softplus(jnp.array(1.5, float)):
         gradient = jax.eval_shape(jax.grad(lambda y, p=potential: p.dual(y, cap=0.6)[0]), y)
         assert gradient.dtype == jnp.float32
+
+
+def test_potentials_print_their_values():
+    hybrid = jp.Hybrid([jp.Tsallis(jnp.array(0.5)), jp.LogBarrier()], [1, 0.25])
+    assert repr(hybrid) == "Hybrid(parts=(Tsallis(alpha=0.5), LogBarrier()), weights=[1, 0.25])"
