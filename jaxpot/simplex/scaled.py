@@ -114,9 +114,11 @@ def _start(
         return lax.fori_loop(0, steps, lambda _, state: probe(state[1])[1:], (c < 0, c))
 
     steps = math.ceil(math.log2(leaders.shape[axis] * rows.parts) * 0.8 * d) if fixed else 3
-    if grouped and fixed and d == 1 and n >= _HUGE_ROW and axis == y.ndim - 1:
-        # The barrier keeps XLA from turning `top_k` into a sort.
-        best, index = lax.optimization_barrier(lax.top_k(groups.max(axis), _BEST_GROUPS))
+    quick_top_k = axis == y.ndim - 1 and y.dtype == jnp.float32
+    if grouped and fixed and d == 1 and n >= _HUGE_ROW and quick_top_k:
+        best, index = lax.top_k(groups.max(axis), _BEST_GROUPS)
+        # Without this, XLA would sort. Around both results, it would abort on a sharded program.
+        best = lax.optimization_barrier(best)
         members = jnp.take_along_axis(groups, index[..., None, :], -1).reshape(*y.shape[:-1], -1)
         start = descend(best, start, steps)[1]
         close, start = descend(jnp.concatenate([members, rest], -1), start, 3)

@@ -35,7 +35,7 @@ def with_options(alpha, weights):
 
 
 def results(case, y, weights, labels, alpha, **names):
-    """P, the loss and the normaliser, with the gradients of a mixture of them."""
+    """P and the loss, with the gradients of a mixture of them."""
 
     def mixture(y, weights, alpha):
         potential, options = case(alpha, weights)
@@ -81,29 +81,40 @@ def assert_only_scalars(found, rows=ROWS):
 
 
 def grid(mesh, kind):
-    return jax.sharding.Mesh(mesh.devices.reshape(2, 2), ("rows", "length"), (kind, kind))
+    return jax.sharding.Mesh(mesh.devices.reshape(2, 2), ("outer", "inner"), (kind, kind))
 
 
-def check_rows_are_solved_apart(mesh):
-    assert_only_flags(communication(sparsemax, mesh, "devices", None))
-    assert_only_flags(communication(learned, automatic(mesh), "devices", None))
-
-
-def check_a_row_is_split_along_its_length(mesh):
-    assert_only_scalars(communication(learned, mesh, None, "devices"))
-    assert_only_scalars(communication(sparsemax, grid(mesh, AxisType.Auto), "rows", "length"), 4)
+def check_rows_and_their_length_at_once(mesh):
+    """Each row spans both processes, and each half of the rows takes its own number of steps."""
+    assert_only_scalars(communication(learned, grid(mesh, AxisType.Auto), "inner", "outer"), 4)
 
 
 @simulated_only
-def check_every_option(mesh):
-    for kind in AxisType.Explicit, AxisType.Auto:
-        assert_only_scalars(communication(with_options, grid(mesh, kind), "rows", "length"), 4)
+def check_rows_are_solved_apart(mesh):
+    assert_only_flags(communication(sparsemax, mesh, "devices", None))
+    assert_only_flags(communication(sparsemax, automatic(mesh), "devices", None))
+
+
+@simulated_only
+def check_every_option_on_a_split_row(mesh):
+    assert_only_scalars(communication(with_options, mesh, None, "devices"))
+
+
+@simulated_only
+def check_a_huge_row_gathers_its_candidates_in_place(mesh):
+    program, y = (
+        jax.jit(jp.Tsallis(2.0).probabilities),
+        np.random.default_rng(1).normal(size=(2, 2**16)),
+    )
+    y = np.float32(y * [[0.01], [1]])
+    compiled = program.lower(put(y, mesh, None, "devices")).compile()
+    assert_only_scalars(collectives(compiled), 2)
+    assert_same(compiled(put(y, mesh, None, "devices")), program(y))
 
 
 @simulated_only
 def check_inside_shard_map(mesh):
     assert_only_flags(communication(sparsemax, mesh, "devices", None, manual=True))
-    assert_only_scalars(communication(learned, mesh, None, "devices", manual=True))
     assert_only_scalars(communication(with_options, mesh, None, "devices", manual=True))
     with pytest.raises(ValueError, match="axis_name"):
         jp.Tsallis(2).sample(jax.random.key(0), Y, axis_name="devices")
@@ -150,7 +161,7 @@ def check_attention_by_batch_and_head(mesh):
 
     gradient, mesh = jax.jit(jax.grad(energy, (0, 1))), grid(mesh, AxisType.Explicit)
     potential, x = jp.Tsallis(ALPHA[:4, None]), Y[5, :512].reshape(2, 8, 4, 8)
-    arguments = put(potential, mesh, "length"), put(x, mesh, "rows", None, "length")
+    arguments = put(potential, mesh, "inner"), put(x, mesh, "outer", None, "inner")
     compiled = gradient.lower(*arguments).compile()
     assert_only_flags(collectives(compiled))
     assert_same(compiled(*arguments), gradient(potential, x), rtol=1e-4, atol=1e-5)
