@@ -66,7 +66,8 @@ def _play(
     """The tiles after these pieces, with the regret after each and the plays within each."""
 
     def through_pieces(tile: Tile) -> tuple[Tile, Any]:
-        play = round_function(learner, environment, horizon, tile, mode.traced)
+        # A branch pays only on a CPU, and a trace might ask for derivatives.
+        play = round_function(learner, environment, horizon, tile, mode.on_cpu and not mode.traced)
         loop = functools.partial(_piece, play, mode)
 
         # A gradient then stores the rounds of one piece at a time.

@@ -67,7 +67,7 @@ def regret_of(runs: Runs, environment: Environment, plays: int) -> PerRun:
 
 
 def round_function(
-    learner: INF, environment: Environment, horizon: Array | None, tile: Tile, traced: bool
+    learner: INF, environment: Environment, horizon: Array | None, tile: Tile, may_skip: bool
 ) -> Callable[[Runs, Array], tuple[Runs, Played]]:
     """The function that plays one round, given how many were played before it."""
     arms, plays = environment.arms, learner.plays
@@ -81,8 +81,7 @@ def round_function(
     source = environment._source(tile.instances) if isinstance(environment, Oblivious) else None
     # Where only one loss is ever seen, all arms can share one random word.
     words = arms if learner.estimator.sees_all or plays > 1 else 1
-    # A branch pays only for a lone run, and a trace might ask for derivatives.
-    skips = tile.key.shape[1] == 1 and learner._broadcasts and not traced
+    skips = may_skip and tile.key.shape[1] == 1 and learner._broadcasts
     costs = None
     if source is not None and is_steady(environment):
         costs = _steady_costs(source(jnp.int32(1), tile.key[:1])[1], plays)
