@@ -53,7 +53,9 @@ def check_a_device_holds_its_own_instances_and_no_more(mesh):
         program = jax.jit(lambda table: simulate(bandits.Replay(table), 2))
         compiled = program.lower(sharded).compile()
         result = compiled(sharded)
-    assert all(not sent.in_loop for sent in collectives(compiled))
+    # Verdicts on the checks are all that travels.
+    assert all(sent.entries <= 3 and not sent.in_loop for sent in collectives(compiled))
+    assert compiled.memory_analysis().temp_size_in_bytes < table.nbytes / 2
     assert_shared_out(result)
     assert_same(result, simulate(bandits.Replay(table), 2), atol=1e-5)
 
