@@ -52,6 +52,7 @@ def assert_moves_only(compiled, in_loops, outside):
         assert each.kind != "all-gather" and each.entries <= limit, each
 
 
+@processes_only
 def check_solve_and_its_gradient(mesh):
     scopes = [shuffled_grid(64), np.arange(64**2)[:, None]]
     energies = random_energies(scopes, 2)
@@ -80,20 +81,19 @@ def check_solve_and_its_gradient(mesh):
         jax.block_until_ready(compiled(inputs[0], np.nan, *inputs[2:]))
 
 
-@processes_only
-def check_plaquettes_from_the_host_in_unequal_shares(mesh):
+@simulated_only
+def check_plaquettes_from_the_host_in_unequal_shares(_):
     shape = (13, 11)
     scopes, clusters = [jp.lattice(shape)], jp.plaquettes(shape)
     energies = random_energies(scopes, 2)
-    graph = jp.RegionGraph(scopes, 2, clusters, mesh=automatic(mesh))
-    found = fetch(numbers(jp.diffuse(graph, energies, 30, evidence={7: 1})))
-    if jax.process_index() == 0:
-        single = jp.diffuse(jp.RegionGraph(scopes, 2, clusters), energies, 30, evidence={7: 1})
-        assert_same(found, numbers(single), atol=2e-6)
+    graph = jp.RegionGraph(scopes, 2, clusters, mesh=first_devices(3))
+    found = jp.diffuse(graph, energies, 30, evidence={7: 1})
+    single = jp.diffuse(jp.RegionGraph(scopes, 2, clusters), energies, 30, evidence={7: 1})
+    assert_same(numbers(found), numbers(single), atol=2e-6)
 
 
 @simulated_only
-def check_flat_blocks_with_zeros_against_the_exact_answer(_):
+def check_flat_blocks_with_zeros_against_the_exact_answer(mesh):
     """A ladder's plaquettes form a junction tree."""
     shape, states = (7, 2), np.array([2, 3, 3, 2, 2, 2, 3, 3, 2, 3, 2, 2, 3, 2])
     edges = jp.lattice(shape)
@@ -101,7 +101,7 @@ def check_flat_blocks_with_zeros_against_the_exact_answer(_):
     scopes = [edges[kinds == kind] for kind in np.unique(kinds)]
     energies = random_energies(scopes, states, 1.0)
     energies[0][0, 1], energies[1][0, 0, 0] = np.inf, np.inf
-    graph = jp.RegionGraph(scopes, states, jp.plaquettes(shape), mesh=automatic(first_devices(3)))
+    graph = jp.RegionGraph(scopes, states, jp.plaquettes(shape), mesh=automatic(mesh))
 
     def loss(energies, method, graph):
         found = method(graph, energies, evidence={4: 0})
