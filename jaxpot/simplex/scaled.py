@@ -29,6 +29,8 @@ _LONG_ROW = 512
 # From this length, sparsemax first tries to find its whole support in this many groups.
 _HUGE_ROW = 16384
 _BEST_GROUPS = 24
+# The longest row for which XLA streams two sums of the same terms.
+_PIECE = 32768
 # Up to alpha = 2, nearly every row converges within this many plain Newton steps.
 _HOPEFUL_STEPS = 10
 
@@ -135,11 +137,21 @@ def _probe(
     d: float | Array, y: Entries, top: PerRow, rows: Rows, goal: Array | float, rough: bool = False
 ) -> Callable:
     """One pass over the scores, for `find_root`. A `rough` one only serves to find a start."""
-    n, eps = y.shape[rows.axis] * rows.parts, jnp.finfo(y.dtype).eps
+    axis, n, eps = rows.axis, y.shape[rows.axis] * rows.parts, jnp.finfo(y.dtype).eps
+    terms, pieces = _rough_terms if rough else _terms, _pieces(y, axis)
+
+    def sums(c: PerRow) -> tuple[PerRow, PerRow]:
+        if pieces == 1:
+            return _paired_sums(*terms(d, y, top, c)[:2], axis)
+        cut = y.reshape(*y.shape[:-1], pieces, -1)
+        d_cut = d if isinstance(d, float) else d[..., None]
+        r, slope, _ = terms(d_cut, cut, top[..., None], c[..., None])
+        mass, slope = _paired_sums(r, slope, axis + 1)
+        return mass.sum(axis), slope.sum(axis)
 
     def probe(c: PerRow) -> tuple[Array, Array, PerRow]:
-        r, slope, unit = (_rough_terms if rough else _terms)(d, y, top, c)
-        mass, slope = rows.sum_parts(_paired_sums(r, slope, rows.axis))
+        unit = terms(d, top, top, c)[2]
+        mass, slope = rows.sum_parts(sums(c))
         mass = mass / unit
         if _from_edge(d):
             slope = slope * (c / d) / unit
@@ -221,6 +233,14 @@ def _paired_sums(a: Entries, b: Entries, axis: int) -> tuple[PerRow, PerRow]:
     first = (np.arange(width) == 0).astype(a.dtype).reshape(-1, *[1] * (a.ndim - 1 - axis))
     both = a.sum(axis, keepdims=True) * first + b.sum(axis, keepdims=True) * (1 - first)
     return lax.slice_in_dim(both, 0, 1, axis=axis), lax.slice_in_dim(both, 1, 2, axis=axis)
+
+
+def _pieces(y: Entries, axis: int) -> int:
+    """Into how many equal pieces to cut each row, so that XLA does not store a pass's terms."""
+    n = y.shape[axis]
+    if axis < y.ndim - 1 or partly_automatic(y):
+        return 1
+    return next((k for k in range(math.ceil(n / _PIECE), n // 256) if n % k == 0), 1)
 
 
 def _grouped(y: Entries, axis: int) -> tuple[Array, Array]:

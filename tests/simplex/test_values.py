@@ -114,6 +114,12 @@ def test_a_million_entries(alpha):
     assert_allclose(p[0, 7], tsallis([0.05, 0], alpha, prior=[1, 10**6 - 1])[0], atol=1e-6)
 
 
+def test_a_vocabulary_with_one_alpha_per_row():
+    y, alpha = rows_of(50_257)[2:4], np.float32([1.2, 1.7])
+    expected = [tsallis(row, a) for row, a in zip(y, alpha, strict=True)]
+    assert_allclose(jp.Tsallis(alpha).probabilities(y), expected, atol=1e-6, rtol=0)
+
+
 def test_sparsemax_finds_its_support_wherever_it_lies():
     y = np.random.default_rng(0).normal(size=(7, 16384 + 5)).astype(np.float32)
     y[1, ::512] += 3  # In one group.
