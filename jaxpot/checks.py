@@ -1,6 +1,7 @@
 """Errors about values, whether they are known now or only once a compiled function runs."""
 
 from collections.abc import Callable
+from numbers import Real
 from typing import Any, TypeVar
 
 import equinox as eqx
@@ -16,6 +17,16 @@ T = TypeVar("T")
 
 def is_traced(tree: object) -> bool:
     return any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def count(value: Any, name: str, most: int = 2**31 - 1, *, least: int = 1) -> int:
+    """A size given by the user, who may write it as 1e6."""
+    number: Any = value if isinstance(value, Real) else None
+    if isinstance(value, jax.Array | np.ndarray) and not is_traced(value) and value.ndim == 0:
+        number = value.item() if jnp.issubdtype(value.dtype, jnp.number) else None
+    if number is None or not (least <= number <= most and number == int(number)):
+        raise ValueError(f"{name} must be a whole number from {least} to {most}, not {value!r}")
+    return int(number)
 
 
 def raise_if(value: T, failed: Bool[ArrayLike, "..."], error: Exception) -> T:

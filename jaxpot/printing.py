@@ -29,7 +29,7 @@ class Brief(eqx.Module):
 
 def brief(value: Any) -> str:
     if not eqx.is_array(value):
-        return getattr(value, "__name__", None) or " ".join(repr(value).split())
+        return getattr(value, "__name__", "").lstrip("_") or " ".join(repr(value).split())
     hidden = is_traced(value) or (isinstance(value, jax.Array) and not value.is_fully_replicated)
     if hidden or value.ndim > 1 or jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
         return eqx.tree_pformat(

@@ -169,6 +169,11 @@ def test_one_run_at_one_checkpoint_is_a_dot_without_a_band(ax, simulation):
     assert_allclose(line.get_xydata(), [[60, simulation.regret[0, 0, -1]]])
 
 
+def test_a_label_in_the_place_of_the_axes_is_refused(simulation):
+    with pytest.raises(ValueError, match="one matplotlib Axes as ax, but got a str"):
+        plot.regret(simulation, "Exp3")
+
+
 def test_regret_refuses_a_percentage_and_a_crowd(simulation):
     with pytest.raises(ValueError, match="between 0 and 1"):
         plot.regret(simulation, level=95)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from jaxtyping import ArrayLike, Int
 
-from jaxpot.online.checks import count
+from jaxpot.checks import count
 
 # Arms times rounds times runs that one worker does between two looks at the clock or at Ctrl-C.
 _WORK_PER_CALL = {True: 2**28, False: 2**34}

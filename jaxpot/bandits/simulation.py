@@ -15,8 +15,7 @@ from jaxpot.bandits.environments import Environment, Oblivious, Replay
 from jaxpot.bandits.results import Simulation, SimulationState
 from jaxpot.bandits.rounds import instance_shape, is_steady
 from jaxpot.bandits.spread import WHOLE, spread_for
-from jaxpot.checks import is_traced
-from jaxpot.online.checks import count
+from jaxpot.checks import count, is_traced
 from jaxpot.online.learner import INF
 from jaxpot.online.schedules import Tuned
 from jaxpot.simplex.rows import require

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from jaxtyping import ArrayLike, Bool, Float, Int
 
+from jaxpot.checks import count
 from jaxpot.equilibria.linearised import Stability, stability
 from jaxpot.equilibria.matrices import Vector, in_float64, refuse_traced
 from jaxpot.equilibria.singularities import Arc, Kind, Singularity
@@ -262,7 +263,7 @@ def continuation(
     if not (-np.inf < low <= start <= high < np.inf and low <= stop <= high and start != stop):
         raise ValueError("start and stop must be finite, differ, and lie within the bounds")
     check_setting("step_size", step_size, positive=True)
-    check_setting("max_steps", max_steps, whole=True)
+    max_steps = count(max_steps, "max_steps", least=0)
     with jax.enable_x64(True):
         system = System(graph, energies, 1.0 if beta is None else beta, evidence, start)
         root = first_root(system, start, init)
@@ -309,8 +310,8 @@ def _follow(first: Equilibrium, tangent: Vector, settings: Settings) -> Branch:
     return Branch(tuple(points), True, settings)
 
 
-def _at_most(steps: Iterator, count: int) -> Iterator:
-    yield from itertools.islice(steps, count)
+def _at_most(steps: Iterator, most: int) -> Iterator:
+    yield from itertools.islice(steps, most)
     if next(steps, None) is not None:
         raise ConvergenceError(
             "the branch did not reach a bound within max_steps; raise it or step_size."

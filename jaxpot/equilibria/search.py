@@ -7,11 +7,12 @@ import jax
 import numpy as np
 from jaxtyping import Array, ArrayLike
 
+from jaxpot.checks import count
 from jaxpot.equilibria.branches import Branch, Equilibrium, Settings, branch_from
 from jaxpot.equilibria.matrices import refuse_traced
 from jaxpot.equilibria.system import Root, System
 from jaxpot.inference import sweep
-from jaxpot.inference.inputs import Evidence, check_setting
+from jaxpot.inference.inputs import Evidence
 from jaxpot.inference.scaling import Scaled
 from jaxpot.inference.solution import ConvergenceError
 from jaxpot.regions.fields import Field, as_slots, of_slots, of_tables
@@ -57,8 +58,7 @@ def spectrum(
     [(-7.954, True), (-7.954, True), (-4.159, False)]
     """
     refuse_traced(beta)
-    check_setting("starts", starts, whole=True, positive=True)
-    check_setting("branches", branches, whole=True)
+    starts, branches = count(starts, "starts"), count(branches, "branches", least=0)
     if callable(energies):
         raise ValueError("energies must be a list of arrays, not a function")
     with jax.enable_x64(True):

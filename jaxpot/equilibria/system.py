@@ -28,7 +28,7 @@ from jaxpot.inference.readout import thermodynamics
 from jaxpot.inference.scaling import Scaled, scale
 from jaxpot.inference.solution import Solution
 from jaxpot.regions.fields import Field, as_slots, of_tables
-from jaxpot.regions.graph import RegionGraph
+from jaxpot.regions.graph import RegionGraph, checked_structure
 
 Family = Sequence[ArrayLike] | Callable[[Array], Sequence[ArrayLike]]
 
@@ -58,7 +58,9 @@ class System:
     ) -> None:
         self.graph, self.matrices = graph, matrices_of(graph.layout)
         given = family(jnp.asarray(start, float)) if callable(family) else family
-        energies, beta, self.evidence = checked_inputs(graph.structure, given, beta, evidence)
+        energies, beta, self.evidence = checked_inputs(
+            checked_structure(graph), given, beta, evidence
+        )
         refuse_traced((energies, beta, self.evidence))
         if callable(family):
             self._inputs = functools.partial(jax.jit(functools.partial(_varied, family)), beta)

@@ -17,7 +17,7 @@ from jaxtyping import Array, ArrayLike
 from jaxpot.checks import is_traced
 from jaxpot.inference.inputs import Energies, Evidence, checked_inputs
 from jaxpot.inference.solution import Solution
-from jaxpot.regions.graph import RegionGraph
+from jaxpot.regions.graph import RegionGraph, checked_structure
 from jaxpot.regions.operators import Operators
 from jaxpot.regions.sharded.shares import automatic, by_device, distribute
 from jaxpot.regions.sharded.terms import ShardedTerms
@@ -33,11 +33,11 @@ def graph_inputs(
     graph: RegionGraph, energies: Sequence[ArrayLike], beta: ArrayLike, evidence: Evidence
 ) -> tuple[Any, Energies, Array, Array | None]:
     """The state counts and `checked_inputs`. From the host, a device gets only its share."""
-    mesh = graph.mesh
+    structure, mesh = checked_structure(graph), graph.mesh
     energies, beta, evidence = checked_inputs(
-        graph.structure, energies, beta, evidence, on_host=mesh is not None
+        structure, energies, beta, evidence, on_host=mesh is not None
     )
-    states = None if evidence is None else graph.structure.states
+    states = None if evidence is None else structure.states
 
     def place(array: Any, fill: int) -> Any:
         spread = isinstance(array, jax.Array) and (is_traced(array) or len(array.devices()) > 1)

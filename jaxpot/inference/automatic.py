@@ -9,6 +9,7 @@ from typing import Any, Literal
 import jax
 import numpy as np
 
+from jaxpot.checks import count
 from jaxpot.inference import flat
 from jaxpot.inference.faults import UNCONVERGED, Fault
 from jaxpot.inference.inputs import check_setting
@@ -61,7 +62,7 @@ def infer(
     True [0. 1.] 0.5150
     """
     structure = structure_of(model)
-    check_setting("max_steps", max_steps, whole=True)
+    max_steps = count(max_steps, "max_steps", least=0)
     check_setting("tol", 0 if tol is None else tol)
     flat.check_marginals_fit(structure)
     reduced = simplify(structure, model.energies, model.evidence)

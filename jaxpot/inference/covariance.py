@@ -12,7 +12,7 @@ from jaxtyping import Array, ArrayLike, Float
 from jaxpot.inference.inputs import Energies, Evidence, checked_inputs
 from jaxpot.inference.solution import Solution
 from jaxpot.inference.solver import solve
-from jaxpot.regions.graph import RegionGraph
+from jaxpot.regions.graph import RegionGraph, checked_structure
 from jaxpot.regions.structure import Structure
 
 
@@ -109,7 +109,7 @@ def linear_response(
     >>> print(f"{response.susceptibility():.3f} {response.specific_heat():.3f}")
     1.759 0.131
     """
-    energies, beta, _ = checked_inputs(graph.structure, energies, beta, evidence)
+    energies, beta, _ = checked_inputs(checked_structure(graph), energies, beta, evidence)
 
     def marginals(scaled: Energies) -> tuple[tuple[Array, Energies], Solution]:
         found = method(graph, scaled, evidence=evidence, **options)

@@ -1,7 +1,6 @@
 """`diffuse`: a fixed number of sweeps, as one scan."""
 
 import functools
-import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike
 
-from jaxpot.checks import is_traced
+from jaxpot.checks import count, is_traced
 from jaxpot.inference import fluxes, iteration, sweep
 from jaxpot.inference.across_devices import across_devices, graph_inputs
 from jaxpot.inference.faults import Fault, raise_fault
@@ -62,7 +61,7 @@ def diffuse(
     7.3488 (100,)
     """
     states, energies, beta, evidence = graph_inputs(graph, energies, beta, evidence)
-    check_setting("steps", steps, whole=True)
+    steps = count(steps, "steps", least=0)
     check_setting("step_size", step_size, positive=True)
     fluxes.check_choice(flux)
     if isinstance(init, Field):
@@ -78,7 +77,7 @@ def diffuse(
     settings = warm, shift, own, step_size
     numbers = graph.operators, graph.terms, states, energies, beta, evidence, *settings
     traced = is_traced(numbers)
-    solution, fault = _diffuse(*numbers, rule, operator.index(steps), throw and traced)
+    solution, fault = _diffuse(*numbers, rule, steps, throw and traced)
     return raise_fault(solution, fault) if throw and not traced else solution
 
 

@@ -1,4 +1,4 @@
-"""Flux functionals Φ: C₀ → C₁ on fields, and the flux that joins two homologous potentials."""
+"""Flux functionals Φ: C₀ → C₁ on fields."""
 
 from collections.abc import Callable
 from typing import Literal

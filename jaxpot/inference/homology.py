@@ -14,7 +14,7 @@ from jaxpot.inference.solution import Solution
 from jaxpot.inference.start import warm_start
 from jaxpot.regions.calculus import centred, delta, table_sums
 from jaxpot.regions.fields import Field, as_tables, of_slots, of_tables
-from jaxpot.regions.graph import RegionGraph
+from jaxpot.regions.graph import RegionGraph, checked_structure
 from jaxpot.regions.nerve import nerve_of
 
 
@@ -27,7 +27,7 @@ def potential(graph: RegionGraph, energies: Sequence[ArrayLike], beta: ArrayLike
     >>> print(jp.equilibria.potential(jp.RegionGraph(scopes, states), energies)[0])
     [-0.5  0.5]
     """
-    energies, beta, _ = checked_inputs(graph.structure, energies, beta, None)
+    energies, beta, _ = checked_inputs(checked_structure(graph), energies, beta, None)
     return _potential(graph, energies, beta)
 
 

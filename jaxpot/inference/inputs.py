@@ -61,16 +61,15 @@ def checked_inputs(
     return tables, jnp.asarray(beta, dtype), observed
 
 
-def check_setting(name: str, value: ArrayLike, whole: bool = False, positive: bool = False) -> None:
+def check_setting(name: str, value: ArrayLike, positive: bool = False) -> None:
     """Refuse a setting that is not one number, at least 0. A traced one is taken on trust."""
     if is_traced(value):
         return
     number = np.asarray(value)
-    fits = number.ndim == 0 and number.dtype.kind in ("iu" if whole else "iuf")
+    fits = number.ndim == 0 and number.dtype.kind in "iuf"
     if not (fits and (number > 0 if positive else number >= 0) and number < 2**31):
-        kind = "a whole number" if whole else "a number"
         bound = "above 0" if positive else "at least 0"
-        raise ValueError(f"{name} must be {kind}, {bound} and below 2^31, not {value!r}")
+        raise ValueError(f"{name} must be a number, {bound} and below 2^31, not {value!r}")
 
 
 def invalid(

@@ -13,7 +13,7 @@ from jaxpot.checks import is_traced, raise_if
 from jaxpot.inference.inputs import Energies, Evidence, checked_inputs
 from jaxpot.inference.solution import Solution
 from jaxpot.inference.solver import solve
-from jaxpot.regions.graph import RegionGraph
+from jaxpot.regions.graph import RegionGraph, checked_structure
 from jaxpot.regions.structure import Structure
 
 
@@ -37,7 +37,7 @@ def log_weight(
     >>> jp.log_weight(jp.RegionGraph(scopes, states), energies, [[0, 0], [0, 1]]).tolist()
     [0.5, -0.5]
     """
-    structure = graph.structure
+    structure = checked_structure(graph)
     energies, beta, _ = checked_inputs(structure, energies, beta, None)
     data = jnp.asarray(data) if is_traced(data) else np.asarray(data)
     if data.shape[-1:] != (structure.variables,) or data.dtype.kind not in "iu":
@@ -102,7 +102,7 @@ def without_padding(
     >>> print(f"{jp.solve(graph, energies, evidence=evidence).log_partition:.4f}")
     1.5064
     """
-    structure, where = graph.structure, jnp.asarray(where)
+    structure, where = checked_structure(graph), jnp.asarray(where)
     energies, _, observed = checked_inputs(structure, energies, 1.0, evidence)
     if where.shape != (structure.variables,) or where.dtype != bool:
         raise ValueError(

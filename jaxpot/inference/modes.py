@@ -25,7 +25,7 @@ from jaxpot.inference.solution import IMPOSSIBLE
 from jaxpot.models.model import Model, total_energy
 from jaxpot.printing import Brief
 from jaxpot.regions.elimination import TooWideError
-from jaxpot.regions.graph import RegionGraph
+from jaxpot.regions.graph import RegionGraph, checked_structure
 from jaxpot.regions.structure import Structure
 
 
@@ -62,7 +62,7 @@ def most_probable(
     >>> print(mode.state, mode.energy)
     [1 0 1 0] -3.0
     """
-    structure = graph.structure
+    structure = checked_structure(graph)
     energies, beta, observed = checked_inputs(structure, energies, 1.0, evidence)
     weights, bad = log_weights(structure, jax.lax.stop_gradient(energies), beta, observed)
     try:

@@ -9,7 +9,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike
 
 from jaxpot import progress
-from jaxpot.checks import is_traced
+from jaxpot.checks import count, is_traced
 from jaxpot.inference import iteration, response, strategy
 from jaxpot.inference.across_devices import across_devices, graph_inputs
 from jaxpot.inference.faults import Fault, raise_fault
@@ -71,7 +71,7 @@ def solve(
     7.4193
     """
     states, energies, beta, evidence = graph_inputs(graph, energies, beta, evidence)
-    check_setting("max_steps", max_steps, whole=True)
+    max_steps = max_steps if is_traced(max_steps) else count(max_steps, "max_steps", least=0)
     if step_size is not None:
         check_setting("step_size", step_size, positive=True)
         step_sizes = step_size, step_size

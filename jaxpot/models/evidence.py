@@ -25,7 +25,8 @@ def read_evidence(path: FilePath, states: Int[np.ndarray, " n"]) -> Int[np.ndarr
         start = 0
     else:
         raise tokens.error(
-            f"evidence declares {count} observations, found {len(numbers)} numbers after the count"
+            f"evidence declares {count} observations, found {len(numbers)} numbers after the count;"
+            " expected a variable and its state for each"
         )
     at = start
 

@@ -44,7 +44,13 @@ class Model:
         labels: ArrayLike | None = None,
     ) -> None:
         groups = [_integers(group, "scopes") for group in scopes]
-        tables = [np.asarray(group, np.float64) for group in energies]
+        try:
+            tables = [np.asarray(group, np.float64) for group in energies]
+        except TypeError as error:
+            raise ValueError(
+                "a Model needs energies that are known numbers; under jit or grad, use jp.solve or"
+                " jp.exact"
+            ) from error
         states = _integers(states, "states")
         if states.ndim == 0:
             states = np.full(1 + max((s.max(initial=-1) for s in groups), default=-1), states)

@@ -9,11 +9,11 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 from jaxpot.barrier import keep
-from jaxpot.checks import is_traced
+from jaxpot.checks import count, is_traced
 from jaxpot.online import sampling
 from jaxpot.online.aggregators import FTRL, OMD, Tally
 from jaxpot.online.arms import PerArm, PerRun, indicator, total
-from jaxpot.online.checks import count, floats
+from jaxpot.online.checks import floats
 from jaxpot.online.estimators import FullInformation, ImplicitExploration, ImportanceWeighted
 from jaxpot.online.parts import Aggregator, Estimator, Round, Schedule, Step
 from jaxpot.online.projection import is_plain, is_sparse, project

@@ -21,16 +21,19 @@ MOST_CURVES = len(COLOURS) * len(DASHES)
 
 def axes(ax: Axes | None, size: tuple[float, float] = (5.5, 3.8)) -> Axes:
     """`ax`, or the axes of a new figure of this size."""
-    if ax is not None:
-        return ax
     try:
-        import matplotlib.pyplot as plt
+        import matplotlib.axes
     except ModuleNotFoundError as error:
         raise ModuleNotFoundError(
             "jaxpot.plot needs matplotlib. Run `pip install matplotlib`, or"
             ' `pip install ".[plot]"` in a clone of jaxpot.',
             name=error.name,
         ) from error
+    if ax is not None:
+        check_type(ax, matplotlib.axes.Axes, "one matplotlib Axes as ax")
+        return ax
+    import matplotlib.pyplot as plt
+
     return plt.subplots(figsize=size, layout="constrained")[1]
 
 

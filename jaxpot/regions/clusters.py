@@ -9,6 +9,7 @@ import numpy as np
 import scipy.sparse
 from jaxtyping import Int
 
+from jaxpot.checks import count
 from jaxpot.regions.sets import lookup
 from jaxpot.regions.structure import Structure
 
@@ -52,9 +53,7 @@ def loops(length: int) -> ClusterRule:
     >>> jp.RegionGraph([square], 2, clusters=jp.loops(4)).regions
     [(0, 1, 2, 3)]
     """
-    if not isinstance(length, int | np.integer) or length < 3:
-        raise ValueError(f"a loop has a whole number of variables, at least 3, not {length!r}")
-    return Loops(int(length))
+    return Loops(count(length, "the length of a loop", least=3))
 
 
 @dataclass(frozen=True)

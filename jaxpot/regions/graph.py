@@ -97,3 +97,13 @@ class RegionGraph(eqx.Module):
             f"RegionGraph({self.structure.variables} variables, {len(self.poset)} regions,"
             f" {self.poset.entries.sum()} table entries)"
         )
+
+
+def checked_structure(graph: RegionGraph) -> Structure:
+    """`graph.structure`, or an error that says what to pass in place of a model."""
+    if not isinstance(graph, RegionGraph):
+        raise ValueError(
+            f"expected a RegionGraph, not a {type(graph).__name__}. For a Model, use"
+            " jp.infer(model) or jp.RegionGraph(model.scopes, model.states)"
+        )
+    return graph.structure

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxpot.checks import count
 from jaxpot.regions.clusters import ClusterRule, chordless_cycles
 from jaxpot.regions.elimination import min_fill_orders
 from jaxpot.regions.structure import Structure
@@ -33,9 +35,7 @@ def budget(entries: int) -> ClusterRule:
     >>> max(map(len, graph.regions))
     4
     """
-    if not isinstance(entries, int | np.integer) or entries < 1:
-        raise ValueError(f"a budget is a whole number of entries, at least 1, not {entries!r}")
-    return Budget(int(entries))
+    return Budget(count(entries, "a budget", sys.maxsize))
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 import jax
 import numpy as np
-import scipy.sparse.csgraph
+import scipy.sparse
 from jaxtyping import Int
 
 from jaxpot.regions import sets

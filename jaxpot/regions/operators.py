@@ -7,8 +7,9 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
+from jaxpot.barrier import keep
 from jaxpot.regions.blocks import Block
-from jaxpot.regions.reductions import PaddedSum, ScatteredSum, keep, take
+from jaxpot.regions.reductions import PaddedSum, ScatteredSum, take
 
 # One array per block: a table on each region, or a table on b for each pair a ⊃ b.
 Tables = tuple[Array, ...]

@@ -263,7 +263,7 @@ def exp3_on(environment, rounds=10, runs=1, **options):
         (lambda: exp3_on(Bernoulli(MEANS), checkpoints=[11]), "checkpoints"),
         (lambda: exp3_on(Bernoulli(MEANS), 1e8, 1024, record=True), "fewer"),
         (lambda: simulate(bandits.exp3(), Bernoulli(MEANS), 10), "key"),
-        (lambda: simulate(bandits.exp3(), Bernoulli(MEANS), 10, KEY), "`runs` must"),
+        (lambda: simulate(bandits.exp3(), Bernoulli(MEANS), 10, KEY), "runs must"),
         (lambda: exp3_on(Bernoulli(MEANS), state=bandits.exp3().init(4)), "result.state"),
         (lambda: resume(bandits.poly_inf()), "past the horizon"),
         (lambda: resume(bandits.poly_inf(), horizon=510), "differs"),

@@ -317,6 +317,19 @@ def test_bad_arguments_are_refused(arguments, message):
         jp.solve(graph, **{"energies": energies, **arguments})
 
 
+def test_the_likely_first_mistakes_are_named():
+    scopes, states, energies = jp.ising(jp.lattice(3), 0.5)
+    model = jp.Model(scopes, states, energies)
+    for method in jp.solve, jp.diffuse, jp.exact, jp.most_probable, jp.linear_response:
+        with pytest.raises(ValueError, match="expected a RegionGraph, not a Model"):
+            method(model, energies)
+    with pytest.raises(ValueError, match=r"pass \[edges\]"):
+        jp.RegionGraph(scopes[0], states)
+    with pytest.raises(ValueError, match="under jit or grad"):
+        jax.grad(lambda h: jp.infer(jp.Model(scopes, states, h)).log_partition)(energies)
+    assert jp.diffuse(jp.RegionGraph(scopes, states, jp.budget(1e1)), energies, 2e0).steps == 2
+
+
 def test_a_long_solve_reports_progress_on_a_terminal(monkeypatch, capsys):
     original = progress.tqdm
     monkeypatch.setattr(progress, "tqdm", lambda **options: original(**options | {"delay": 0}))

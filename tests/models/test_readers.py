@@ -139,7 +139,8 @@ FG_REFUSALS = {
 }
 EVIDENCE_REFUSALS = {
     "": ": file ends before the number of observations",
-    "3 0 1 1 2": ": evidence declares 3 observations, found 4 numbers after the count",
+    "3 0 1 1 2": ": evidence declares 3 observations, found 4 numbers after the count;"
+    " expected a variable and its state for each",
     "2 / 1 0 1 / 1 1 1": ": evidence holds 2 samples, expected one",
     "2 / 1 0 1 / 0": ": evidence holds 2 samples, expected one",
     "1 / 9 0": ":2: evidence names variable 9, but there are 2 variables",

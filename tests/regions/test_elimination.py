@@ -95,5 +95,5 @@ def test_loops_are_added_only_until_every_hole_is_filled():
 
 @pytest.mark.parametrize("entries", [0, 2.5, "4096"])
 def test_a_budget_is_a_positive_int(entries):
-    with pytest.raises(ValueError, match="whole number of entries"):
+    with pytest.raises(ValueError, match="a budget must be a whole number"):
         jp.budget(entries)

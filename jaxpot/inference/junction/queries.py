@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
-from jaxpot.checks import is_traced
+from jaxpot.checks import count, is_traced
 from jaxpot.inference import flat
 from jaxpot.inference.faults import Fault, input_fault, raise_fault
 from jaxpot.inference.inputs import Energies, Evidence, checked_inputs, invalid
@@ -18,7 +18,7 @@ from jaxpot.inference.junction.plan import MEMORY
 from jaxpot.inference.response import differentiable_if
 from jaxpot.inference.solution import Solution
 from jaxpot.models.model import evidence_array, observations
-from jaxpot.regions.graph import RegionGraph
+from jaxpot.regions.graph import RegionGraph, checked_structure
 from jaxpot.regions.structure import Structure
 
 MAX_SAMPLED_STATES = 2**28
@@ -51,7 +51,7 @@ def exact(
     >>> print(f"{solution.log_partition:.4f} {solution.marginals[4, 0]:.4f}")
     7.4195 0.6965
     """
-    structure = graph.structure
+    structure = checked_structure(graph)
     flat.check_marginals_fit(structure)
     energies, beta, observed = checked_inputs(structure, energies, beta, evidence)
     problem = planned(structure, evidence, memory)
@@ -82,10 +82,9 @@ def sample(
     >>> jp.sample(jp.RegionGraph(scopes, states), energies, jax.random.key(0), 1000).shape
     (1000, 64)
     """
-    structure = graph.structure
+    structure = checked_structure(graph)
     most = MAX_SAMPLED_STATES // max(structure.variables, 1)
-    if not isinstance(samples, int | np.integer) or not 0 <= samples <= most:
-        raise ValueError(f"samples must be an int from 0 to {most} for this model, not {samples!r}")
+    samples = count(samples, "samples", most, least=0)
     inputs = checked_inputs(structure, energies, beta, evidence)
     problem = planned(structure, evidence, memory)
     weights, bad = log_weights(structure, *jax.lax.stop_gradient(inputs))
