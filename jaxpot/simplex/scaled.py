@@ -144,7 +144,7 @@ def _probe(
         if pieces == 1:
             return _paired_sums(*terms(d, y, top, c)[:2], axis)
         cut = y.reshape(*y.shape[:-1], pieces, -1)
-        d_cut = d if isinstance(d, float) else d[..., None]
+        d_cut = d if isinstance(d, float) else jnp.expand_dims(d, -1)
         r, slope, _ = terms(d_cut, cut, top[..., None], c[..., None])
         mass, slope = _paired_sums(r, slope, axis + 1)
         return mass.sum(axis), slope.sum(axis)
