@@ -8,9 +8,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from jaxpot.checks import raise_if
 from jaxpot.simplex.derived import is_zero, parameter_tangent
-from jaxpot.simplex.rows import Entries, PerRow, Rows, Solved
+from jaxpot.simplex.rows import Entries, PerRow, Rows, Solved, require
 
 if TYPE_CHECKING:
     from jaxpot.simplex.potential import Potential
@@ -37,7 +36,7 @@ def _solve(potential: "Potential", rows: Rows) -> Solved:
     solved = potential._on_shards(solve_block, rows, rows.axis)
     if solved.failed is None:
         return solved
-    return solved._replace(p=raise_if(solved.p, solved.failed, ValueError(_NO_ROOT)), failed=None)
+    return solved._replace(p=require(solved.p, ~solved.failed, _NO_ROOT, rows.y), failed=None)
 
 
 @_solve.def_jvp

@@ -32,7 +32,8 @@ def checked_target(target: ArrayLike, rows: Rows) -> Array:
     if jnp.issubdtype(target.dtype, jnp.integer) and target.shape in (batch, ()):
         # A narrow integer type may be unable to hold the number of classes.
         known = (target <= min(rows.length - 1, np.iinfo(target.dtype).max)).all()
-        target = require(target, known, f"A label is past the last of the {rows.length} classes.")
+        message = f"A label is past the last of the {rows.length} classes."
+        target = require(target, known, message, rows.y)
         return jnp.expand_dims(jnp.broadcast_to(target, batch), axis).astype(jnp.int32)
     along = axis - len(shape)
     shared = jnp.issubdtype(target.dtype, jnp.floating) and target.ndim == 1 and along == -1

@@ -280,7 +280,7 @@ class Potential(Brief):
         message = (
             f"`{type(self).__name__}.{defined}` is not increasing. If it has a pole, set `bound`."
         )
-        return require(value, derived.increases(self, defined, value.dtype), message)
+        return require(value, derived.increases(self, defined, value.dtype), message, value)
 
     def _slope(self, u: Entries, z: Entries) -> Entries:
         """psi'(u), from whichever of u and z = psi(u) is handier."""

@@ -14,7 +14,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxpot.checks import is_traced, raise_if
-from jaxpot.simplex.shards import may_be_split, split_like
+from jaxpot.simplex.shards import check_everywhere, may_be_split, split_like
 from jaxpot.varying import varying_like
 
 Entries = Float[Array, "*shape"]
@@ -170,10 +170,15 @@ def as_array(x: Any, dtype: Any = None) -> Array:
     return library.asarray(x, dtype)
 
 
-def require(value: T, holds: ArrayLike, message: str) -> T:
-    """`raise_if` for an argument that must meet a condition."""
-    fails = jnp.logical_not(holds) if is_traced(holds) else np.logical_not(holds)
-    return raise_if(value, fails, ValueError(message))
+def require(value: T, holds: ArrayLike, message: str, scores: Array | None = None) -> T:
+    """`raise_if` for a condition that must hold, on all the devices of `scores` if it is given."""
+    if not is_traced(holds):
+        return raise_if(value, np.logical_not(holds), ValueError(message))
+    fails = jnp.logical_not(holds)
+    if scores is None or not may_be_split(scores) or jax.typeof(scores).sharding.mesh.manual_axes:
+        return raise_if(value, fails, ValueError(message))
+    passed = check_everywhere(scores, fails, message)
+    return jax.tree.map(lambda x: jnp.where(passed, x, 0), value)
 
 
 def broadcasts(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
@@ -217,7 +222,7 @@ def checked_rows(y: Array, options: Options) -> Rows:
             raise ValueError(f"`{name}` of shape {value.shape} does not fit shape {y.shape}.")
         if name != "where":
             check = _in_range if isinstance(value, np.ndarray) else _in_range_compiled
-            return require(value, check(name, value), f"`{name}` must be {_RANGES[name]}.")
+            return require(value, check(name, value), f"`{name}` must be {_RANGES[name]}.", y)
         if jnp.issubdtype(value.dtype, jnp.floating):
             raise ValueError(
                 f"`where` must be boolean, not {value.dtype}. Add an additive mask to the scores."
@@ -251,7 +256,7 @@ def feasible(rows: Rows) -> Rows:
         return rows
     bounds = rows.floor, rows.cap
     for holds, message in zip(_feasibility(rows), _INFEASIBLE, strict=True):
-        bounds = require(bounds, holds, message)
+        bounds = require(bounds, holds, message, rows.y)
     return rows.replace(floor=bounds[0], cap=bounds[1])
 
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.custom_batching import custom_vmap
@@ -46,6 +47,33 @@ def split_like(scores: Array, tree: T) -> T:
     return jax.tree.map(
         lambda x: jax.sharding.reshard(x, sharding.update(spec=_spec(_axes(x), names))), tree
     )
+
+
+def check_everywhere(scores: Array, fails: Array, message: str) -> Array:
+    """True, or an error on every device of the scores. If one raised, the others would hang."""
+    mesh, whole = jax.typeof(scores).sharding.mesh, PartitionSpec()
+
+    def check(fails: Array) -> Array:
+        return eqx.error_if(jnp.array(True), fails, message)
+
+    @custom_vmap
+    def run(fails: Array) -> Array:
+        try:
+            return jax.shard_map(
+                check,
+                mesh=mesh,
+                in_specs=whole,
+                out_specs=whole,
+                axis_names=set(mesh.axis_names),
+                check_vma=False,
+            )(fails)
+        except ValueError:
+            # `vmap` has taken an explicit axis. Its rule, below, comes back here without it.
+            return check(fails)
+
+    run.def_vmap(lambda size, batched, fails: (check_everywhere(fails, fails, message), False))
+    # The second term is compiled away. It moves the flag to the devices of the scores.
+    return run(jnp.any(fails) | (jnp.any(scores > 0) & False))
 
 
 def on_shards(solver: Callable[..., T], blocks: Any, axis: int, whole: Any = None) -> T:

@@ -129,7 +129,7 @@ class AbstractTsallis(Potential):
             return self
         alpha = per_row("alpha", jnp.asarray(alpha, rows.y.dtype), rows.y.shape, rows.axis)
         # An optimiser's update does not pass through the constructor, so check again.
-        return Tsallis(require(alpha, (alpha > 0) & (alpha < jnp.inf), _BAD_ALPHA))
+        return Tsallis(require(alpha, (alpha > 0) & (alpha < jnp.inf), _BAD_ALPHA, rows.y))
 
     def _solve(self, rows: Rows) -> Solved:
         if not rows.plain:

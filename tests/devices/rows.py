@@ -121,6 +121,21 @@ def check_inside_shard_map(mesh):
 
 
 @simulated_only
+def check_bad_input_stops_every_device(mesh):
+    def loss(y, labels, total):
+        return jp.Exponential().loss(y, labels, total=total)
+
+    batched, mapped = jax.jit(loss), jax.jit(jax.vmap(loss, (0, 0, None)))
+    for devices, program in (mesh, batched), (mesh, mapped), (automatic(mesh), batched):
+        y, good, bad = put((Y[:, :8], LABELS % 8, LABELS % 8 + 1), devices, "devices")
+        with pytest.raises(Exception, match="past the last"):
+            jax.block_until_ready(program(y, bad, 1.0).sum())
+        if program is batched:
+            with pytest.raises(Exception, match="total"):
+                jax.block_until_ready(program(y, good, -1.0).sum())
+
+
+@simulated_only
 def check_under_vmap(mesh):
     program = jax.jit(jax.vmap(jp.Tsallis(2.0).probabilities))
     for devices in mesh, automatic(mesh):
