@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike
 
+from jaxpot import varying
 from jaxpot.checks import count, is_traced
 from jaxpot.inference import fluxes, iteration, sweep
 from jaxpot.inference.across_devices import across_devices, graph_inputs
@@ -18,15 +19,14 @@ from jaxpot.inference.homology import connecting_flux, potential
 from jaxpot.inference.inputs import Energies, Evidence, check_setting
 from jaxpot.inference.odds import fastest_sweeper
 from jaxpot.inference.readout import thermodynamics
-from jaxpot.inference.scaling import scale
+from jaxpot.inference.scaling import Scaled, scale
 from jaxpot.inference.solution import Solution
 from jaxpot.inference.start import WarmStart, first_flux, warm_start
-from jaxpot.inference.sweeper import TableSweeper
+from jaxpot.inference.sweeper import Sweeper, TableSweeper
 from jaxpot.regions.fields import Field, as_slots
 from jaxpot.regions.graph import RegionGraph
 from jaxpot.regions.operators import Operators, Slots
 from jaxpot.regions.terms import Terms
-from jaxpot.varying import varying_like
 
 
 def diffuse(
@@ -124,19 +124,18 @@ def _diffuse(
         start = first_flux(operators, scaled, warm, jnp.zeros((), dtype))
     else:
         start = tuple(part.astype(dtype) for part in shift or operators.zero_slots(dtype))
-    flux, history = lax.scan(step, varying_like(beta, sweeper.pack(start)), length=steps)
+    flux, history = lax.scan(step, varying.varying_like(beta, sweeper.pack(start)), length=steps)
     state = sweeper.beliefs(scaled.potential, flux)
     log_partition, beliefs = sweep.readout(state)
     residual, tol = sweeper.residual(lax.stop_gradient(state)), iteration.default_tolerance(dtype)
-    # Judged by the default flux, since another may stand still where the beliefs should not.
-    onward = sweep.advance(operators, flux, state.log_residual, step_size, scaled.largest)
-    ahead = sweeper.beliefs(scaled.potential, onward).log_marginals
-    rising = iteration.still_rising(sweeper, state.log_marginals, ahead, step_size, tol)
+    converged = _stays(
+        *lax.stop_gradient((sweeper, scaled, flux, state, step_size)), residual <= tol, tol
+    )
     solution = Solution(
         **thermodynamics(
             operators, terms, energies, beta, log_partition - scaled.constant, beliefs, fault
         ),
-        converged=(residual <= tol) & ~rising & (fault == Fault.NONE),
+        converged=converged & (fault == Fault.NONE),
         steps=jnp.int32(steps),
         residual=residual.astype(dtype),
         exact=False,
@@ -145,3 +144,26 @@ def _diffuse(
         history=history.astype(dtype),
     )
     return solution, fault
+
+
+def _stays(
+    sweeper: Sweeper,
+    scaled: Scaled,
+    flux: Slots,
+    state: sweep.Beliefs,
+    step_size: Array,
+    calm: Array,
+    tol: float,
+) -> Array:
+    """The test of `solve`, on a few more sweeps. Another flux might stand still too soon."""
+
+    def onward(carry: tuple) -> tuple:
+        left, flux, _, last = carry
+        found = sweeper.beliefs(scaled.potential, flux)
+        flux = sweep.advance(sweeper.operators, flux, found.log_residual, step_size, scaled.largest)
+        return left - 1, flux, last, found.log_marginals
+
+    first = state.log_marginals
+    start = jnp.where(calm, iteration.STRIDE + 2, 0), flux, first, first
+    *_, now, ahead = varying.while_loop(lambda carry: carry[0] > 0, onward, start)
+    return calm & iteration.settled(sweeper, first, now, ahead, step_size, tol)

@@ -94,48 +94,54 @@ def stride(
     state = sweeper.beliefs(potential, flux)
     residual = sweeper.residual(state).astype(run.residual.dtype)
     log_marginals = keep(state.log_marginals)
-    converged = varying.cond(
+    onward = advance(flux, state, run.step_size)
+
+    def look_ahead() -> tuple[Array, Array]:
+        ahead = sweeper.beliefs(potential, onward)
+        sequence = run.log_marginals, log_marginals, ahead.log_marginals
+        swing = sweeper.residual(ahead._replace(log_below=log_marginals))
+        return settled(sweeper, *sequence, run.step_size, run.tol), swing > 0.5
+
+    converged, flips = varying.cond(
         calm & (residual <= run.tol) & (untested == STRIDE - 1),
-        lambda: (
-            ~still_rising(
-                sweeper, run.log_marginals, log_marginals, STRIDE * run.step_size, run.tol
-            )
-        ),
-        lambda: jnp.array(False),
+        look_ahead,
+        lambda: (jnp.array(False), jnp.array(False)),
     )
+    # Beliefs that are nearly certain can agree, and yet all flip in each sweep.
+    residual = jnp.where(flips, 1, residual)
     steps = run.steps + untested
     spent = (steps >= problem.max_steps) | ~jnp.isfinite(residual)
     moves = ~converged & ~spent
     if problem.shows_progress:
         steps = progress.report("sweep", steps, problem.max_steps, ~moves)
-    onward = advance(flux, state, run.step_size)
-    flux = choose(moves, onward, flux)
-    return (
-        Run(
-            flux,
-            log_marginals,
-            residual,
-            converged,
-            steps + moves,
-            run.step_size,
-            run.tol,
-            spent,
-        ),
-        state,
+    run = run._replace(
+        flux=choose(moves, onward, flux),
+        log_marginals=log_marginals,
+        residual=residual,
+        converged=converged,
+        steps=steps + moves,
+        step_size=jnp.where(flips, run.step_size / 2, run.step_size),
+        spent=spent,
     )
+    return run, state
 
 
-def still_rising(
-    sweeper: Sweeper, before: Slots, after: Slots, elapsed: Array, tol: Array | float
+def settled(
+    sweeper: Sweeper, before: Slots, now: Slots, ahead: Slots, step_size: Array, tol: Array | float
 ) -> Bool[Array, ""]:
-    """Whether a log-belief has grown by more than a small part of its distance from 0.
+    """Whether the log-marginals of a stride ago, of now and of the next sweep only ever fall.
 
-    Probabilities alone can look settled while an improbable state is on its way up.
+    Probabilities alone can look settled while an improbable state is on its way up. And a cycle
+    may come back after a stride, so the next sweep must not fall by more than the stride did.
     """
-    allowed = elapsed * jnp.sqrt(tol) / 2
-    pairs = zip(*map(sweeper.log_probabilities, (before, after)), strict=True)
-    excess = (new - old - allowed * (1 - new) for old, new in pairs)
-    return sweep.largest(excess) > 0
+    allowed = STRIDE * step_size * jnp.sqrt(tol) / 2
+
+    def excess(old: Array, current: Array, new: Array) -> Array:
+        fallen, falling = old - current, current - new
+        worst = jnp.maximum(jnp.maximum(-fallen, -falling), falling - jnp.maximum(fallen, 0))
+        return worst - allowed * (1 - current)
+
+    return sweep.largest(map(excess, *map(sweeper.log_probabilities, (before, now, ahead)))) <= 0
 
 
 def allow_for_rounding(problem: Problem, run: Run, state: Beliefs) -> Run:

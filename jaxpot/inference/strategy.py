@@ -45,7 +45,7 @@ def diffuse_while_it_helps(problem: Problem, run: Run, steady_step: Float[Array,
         before, sweeps, _ = carry
         run = stride(problem, before, sweeps)[0]
         gains = (run.residual < before.residual) | (run.residual <= run.tol)
-        falters = (run.step_size > steady_step) & ~gains
+        falters = (before.step_size > steady_step) & ~gains
         return run, sweeps_to_go(before.residual, before.steps, run), falters
 
     def one_round(carry: tuple[Run, Array]) -> tuple[Run, Array]:

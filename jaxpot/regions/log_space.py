@@ -56,9 +56,9 @@ def _log1p(x: Array, most: int) -> Array:
 
 
 def logarithm(x: Array) -> Array:
-    """ln, for arguments of 0 or more. It stops near the smallest float, and has no derivative."""
+    """ln, which is finite from 0 to inf inclusive, and has no derivative."""
     if x.dtype != jnp.float32:
-        return jnp.log(jnp.maximum(x, jnp.finfo(x.dtype).tiny))
+        return jnp.log(jnp.clip(x, jnp.finfo(x.dtype).tiny, jnp.finfo(x.dtype).max))
     bits = lax.bitcast_convert_type(x, jnp.int32)
     mantissa = bits & (2**_MANTISSA_BITS - 1) | (_BIAS << _MANTISSA_BITS)
     fraction = lax.bitcast_convert_type(mantissa, jnp.float32) - 1

@@ -203,6 +203,23 @@ def test_the_default_step_saves_sweeps_and_gives_way_where_it_is_unstable():
     assert steps[1][0] < steps[1][1] + 15
 
 
+@pytest.mark.parametrize("coupling", [0.6, 2.0])
+def test_beliefs_that_agree_but_flip_in_every_sweep_have_not_converged(coupling):
+    edges = np.transpose(np.triu_indices(16, 1))
+    graph, energies = ising(edges, -coupling, 0.0)
+    paramagnet = 16 * np.log(2) + len(edges) * np.log(np.cosh(coupling))
+    assert_allclose(jp.solve(graph, energies).log_partition, paramagnet, rtol=1e-4)
+    _, tilted = ising(edges, -coupling, 0.1)
+    flipping = jp.diffuse(graph, tilted, 40, step_size=0.9)
+    assert flipping.residual < 1e-5 and not flipping.converged
+
+
+def test_evidence_on_weak_factors_of_several_binary_variables(float64):
+    scopes = [3 * np.arange(8)[:, None] + np.arange(4)]
+    graph, energies = jp.RegionGraph(scopes, 2), [np.zeros((8, 2, 2, 2, 2))]
+    assert_allclose(jp.solve(graph, energies, evidence={1: 1}).log_partition, 24 * np.log(2))
+
+
 def test_a_long_chain_and_evidence_carried_along_it():
     graph, energies = ising(jp.lattice((10_000,)), 0.7, 0.0)
     exact = np.log(2) + 9999 * np.log(2 * np.cosh(0.7))
