@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.sharding import NamedSharding
+from jax.sharding import Mesh, get_abstract_mesh, reshard, use_abstract_mesh
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, ArrayLike
 
@@ -35,7 +35,7 @@ def graph_inputs(
     """The state counts and `checked_inputs`. From the host, a device gets only its share."""
     structure, mesh = checked_structure(graph), graph.mesh
     energies, beta, evidence = checked_inputs(
-        structure, energies, beta, evidence, on_host=mesh is not None
+        structure, energies, beta, evidence, in_shares=mesh is not None
     )
     states = None if evidence is None else structure.states
 
@@ -49,48 +49,48 @@ def graph_inputs(
     return states, energies, beta, evidence
 
 
-def across_devices(run: Run) -> Run:
-    """On a sharded graph, `run` gets padded inputs, and its shardings are left to the compiler."""
+def jit_across_devices(run: Run, static_argnames: Sequence[str]) -> Run:
+    """`jax.jit`. On a sharded graph, `run` gets padded inputs, and XLA chooses its shardings."""
 
+    @functools.partial(jax.jit, static_argnames=static_argnames)
     @functools.wraps(run)
+    def compiled(operators: Operators, terms: Terms, *inputs: Any, **named: Any) -> Outcome:
+        if isinstance(terms, ShardedTerms):
+            return _on_shares(functools.partial(run, **named), operators, terms, *inputs)
+        # In a batch under `shard_map`, all the inputs get one type, and so all that follows.
+        return run(*varying_like(inputs, (operators, terms, *inputs)), **named)
+
+    # Types change outside the `jit`, since a program with a callback cannot take two meshes.
     def anywhere(operators: Operators, terms: Terms, *inputs: Any, **named: Any) -> Outcome:
         if not isinstance(terms, ShardedTerms):
-            # In a batch under `shard_map`, all the inputs get one type, and so all that follows.
-            return run(*varying_like(inputs, (operators, terms, *inputs)), **named)
-        if jax.sharding.get_abstract_mesh().manual_axes:
+            return compiled(operators, terms, *inputs, **named)
+        if get_abstract_mesh().manual_axes:
             raise ValueError("inside shard_map, use a graph that was built without mesh=")
         mesh, (states, energies, beta, *rest) = terms.mesh, inputs
-        # This names the devices to a caller's `jit`, of which no argument need be on them.
-        beta = jax.shard_map(lambda x: x, mesh=mesh, in_specs=P(), out_specs=P())(beta)
-        inputs = operators, terms, states, energies, beta, *rest
-        arrays, others = eqx.partition(inputs, eqx.is_array)
-
-        def on_shares(arrays: Any) -> tuple[Solution, Outcome]:
-            return _on_shares(functools.partial(run, **named), *eqx.combine(arrays, others))
-
-        typed: Any = on_shares
-        with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-            if mesh.explicit_axes:
-                typed = jax.sharding.auto_axes(on_shares, out_sharding=(P(mesh.explicit_axes), P()))
-            shared, (whole, fault) = typed(arrays)
-        return eqx.combine(shared, whole), fault
+        inputs = operators, terms, states, energies, _anchored(beta, mesh), *rest
+        with use_abstract_mesh(automatic(mesh)):
+            if not mesh.explicit_axes:
+                return compiled(*inputs, **named)
+            inputs = jax.tree.map(lambda x: reshard(x, P()) if eqx.is_array(x) else x, inputs)
+            found, fault = compiled(*inputs, **named)
+        with use_abstract_mesh(mesh.abstract_mesh):
+            specs = _specs(found, mesh, P(mesh.explicit_axes))
+            return reshard(found, specs), reshard(fault, P())
 
     return anywhere
 
 
-def _on_shares(
-    run: Run, operators: Operators, terms: ShardedTerms, *inputs: Any
-) -> tuple[Solution, Outcome]:
-    """The fields that stay in shares, and the rest. JAX cannot return unequal shares."""
+@functools.partial(jax.jit, static_argnums=1)
+def _anchored(value: Array, mesh: Mesh) -> Array:
+    """Names the devices to a caller's `jit`, of which no argument need be on them."""
+    return jax.shard_map(lambda x: x, mesh=mesh, in_specs=P(), out_specs=P())(value)
+
+
+def _on_shares(run: Run, operators: Operators, terms: ShardedTerms, *inputs: Any) -> Outcome:
     mesh, (states, energies, beta, evidence, *rest) = terms.mesh, inputs
 
     def split(array: Array) -> Array:
-        spec = by_device(mesh) if array.size else P()
-        return lax.with_sharding_constraint(array, NamedSharding(automatic(mesh), spec))
-
-    def splits_evenly(array: Array) -> bool:
-        is_table = array.ndim > 0 and array.size > 0 and array is not found.history
-        return is_table and len(array) % mesh.size == 0
+        return lax.with_sharding_constraint(array, by_device(mesh)) if array.size else array
 
     states, energies, evidence = _each_input(
         lambda array, fill: split(_padded(jnp, array, mesh.size, fill)),
@@ -100,8 +100,18 @@ def _on_shares(
     padded = zip([*found.factor_marginals, found.marginals], terms.counts, strict=True)
     *tables, marginals = (split(table)[:count] for table, count in padded)
     found = dataclasses.replace(found, marginals=marginals, factor_marginals=tables)
-    shared, whole = eqx.partition(found, splits_evenly)
-    return jax.tree.map(split, shared), (whole, fault)
+    specs = _specs(found, mesh, by_device(mesh))
+    return jax.tree.map(lambda x, spec: split(x) if spec else x, found, specs), fault
+
+
+def _specs(found: Solution, mesh: Mesh, in_shares: P) -> Solution:
+    """Which fields stay in shares. JAX cannot return unequal ones."""
+
+    def spec(array: Array) -> P:
+        is_table = array.ndim > 0 and array.size > 0 and array is not found.history
+        return in_shares if is_table and len(array) % mesh.size == 0 else P()
+
+    return jax.tree.map(spec, found)
 
 
 def _each_input(function: Callable[[Any, int], Any], inputs: Inputs) -> Inputs:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from jaxpot.inference.inputs import Energies, Evidence, checked_inputs
+from jaxpot.inference.inputs import Energies, Evidence, checked_inputs, gathered
 from jaxpot.inference.solution import Solution
 from jaxpot.inference.solver import solve
 from jaxpot.regions.graph import RegionGraph, checked_structure
@@ -41,12 +41,12 @@ class LinearResponse(eqx.Module):
         self, vector: Float[ArrayLike, "variable state"]
     ) -> Float[Array, "variable state"]:
         r"""$\mathrm{Cov}([x_i = s], \sum_j v_j(x_j))$ for every variable $i$ and state $s$."""
-        marginals = self.solution.marginals
+        marginals = gathered(self.solution.marginals)
         if np.shape(vector) != marginals.shape:
             raise ValueError(
                 f"the vector has shape {np.shape(vector)}, but the marginals have {marginals.shape}"
             )
-        vector = jnp.asarray(vector, marginals.dtype)
+        vector = gathered(jnp.asarray(vector, marginals.dtype))
         change, in_factor = _as_factors(self.structure, -vector, self.scaled_energies)
         alone = marginals * (vector - jnp.sum(marginals * vector, axis=1, keepdims=True))
         return jnp.where(in_factor[:, None], self.derivative(change)[0], alone)
@@ -83,7 +83,8 @@ class LinearResponse(eqx.Module):
             table = jnp.where(marginal > 0, table, 0)
             return table - jnp.sum(marginal * table, tuple(range(1, table.ndim)), keepdims=True)
 
-        change = list(map(centred, self.scaled_energies, self.solution.factor_marginals))
+        marginals = gathered(self.solution.factor_marginals)
+        change = list(map(centred, self.scaled_energies, marginals))
         slopes = map(jnp.multiply, self.derivative(change)[1], change)
         return -sum(map(jnp.sum, slopes), jnp.zeros_like(self.beta)) / self.structure.variables
 
@@ -113,7 +114,7 @@ def linear_response(
 
     def marginals(scaled: Energies) -> tuple[tuple[Array, Energies], Solution]:
         found = method(graph, scaled, evidence=evidence, **options)
-        return (found.marginals, found.factor_marginals), found
+        return gathered((found.marginals, found.factor_marginals)), found
 
     # In βh, and not in h, the response is still there at β = 0.
     finite = [jnp.where(jnp.isposinf(table), 0, table) for table in energies]

@@ -13,7 +13,7 @@ from jaxtyping import Array, ArrayLike
 from jaxpot import varying
 from jaxpot.checks import count, is_traced
 from jaxpot.inference import fluxes, iteration, sweep
-from jaxpot.inference.across_devices import across_devices, graph_inputs
+from jaxpot.inference.across_devices import graph_inputs, jit_across_devices
 from jaxpot.inference.faults import Fault, raise_fault
 from jaxpot.inference.homology import connecting_flux, potential
 from jaxpot.inference.inputs import Energies, Evidence, check_setting
@@ -81,8 +81,7 @@ def diffuse(
     return raise_fault(solution, fault) if throw and not traced else solution
 
 
-@functools.partial(jax.jit, static_argnames=("rule", "steps", "throw"))
-@across_devices
+@functools.partial(jit_across_devices, static_argnames=("rule", "steps", "throw"))
 def _diffuse(
     operators: Operators,
     terms: Terms,

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,7 @@ from jaxpot.checks import is_traced
 from jaxpot.regions.reductions import any_of
 from jaxpot.regions.structure import Structure, check_range
 
+T = TypeVar("T")
 Energies = list[Float[Array, "factor *states"]]
 Evidence = Mapping[int, ArrayLike] | ArrayLike | Sequence[int] | None
 
@@ -28,11 +29,11 @@ def checked_inputs(
     energies: Sequence[ArrayLike],
     beta: ArrayLike,
     evidence: Evidence,
-    on_host: bool = False,
+    in_shares: bool = False,
 ) -> tuple[Energies, Float[Array, ""], Int[Array, " variable"] | None]:
     """The inputs as arrays of one float type, at least float32, after a check of their shapes.
 
-    With `on_host`, NumPy's arrays stay off the devices.
+    With `in_shares`, NumPy's arrays stay off the devices, and sharded ones stay as they are.
     """
     groups = len(structure.scopes)
     if not isinstance(energies, Sequence) or len(energies) != groups:
@@ -41,7 +42,7 @@ def checked_inputs(
             f"energies must be a list of {groups} arrays, one per group of scopes, not {found}"
         )
     # `jnp.asarray` would compile a copy for each shape.
-    put: Any = np.asarray if on_host else jax.device_put
+    put: Any = np.asarray if in_shares else jax.device_put
     tables = [put(table) if type(table) is np.ndarray else jnp.asarray(table) for table in energies]
     for number, (table, shape) in enumerate(zip(tables, structure.table_shapes, strict=True)):
         both_empty = shape[0] == 0 and table.shape[:1] == (0,)
@@ -57,8 +58,21 @@ def checked_inputs(
         raise ValueError(f"energies must be real, not {dtype}")
     tables = [table.astype(dtype) for table in tables]
     observed = _observed_states(structure, evidence)
+    tables, observed = (tables, observed) if in_shares else gathered((tables, observed))
     observed = put(observed) if isinstance(observed, np.ndarray) else observed
     return tables, jnp.asarray(beta, dtype), observed
+
+
+def gathered(tree: T) -> T:
+    """Whole on every device. JAX refuses to index an array whose type says that it is sharded."""
+
+    def whole(array: Any) -> Any:
+        sharding = jax.typeof(array).sharding
+        if not any(sharding.spec):
+            return array
+        return jax.sharding.reshard(array, sharding.update(spec=jax.sharding.PartitionSpec()))
+
+    return jax.tree.map(whole, tree)
 
 
 def check_setting(name: str, value: ArrayLike, positive: bool = False) -> None:

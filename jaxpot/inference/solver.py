@@ -11,7 +11,7 @@ from jaxtyping import Array, ArrayLike
 from jaxpot import progress
 from jaxpot.checks import count, is_traced
 from jaxpot.inference import iteration, response, strategy
-from jaxpot.inference.across_devices import across_devices, graph_inputs
+from jaxpot.inference.across_devices import graph_inputs, jit_across_devices
 from jaxpot.inference.faults import Fault, raise_fault
 from jaxpot.inference.inputs import Energies, Evidence, check_setting
 from jaxpot.inference.odds import fastest_sweeper
@@ -103,8 +103,7 @@ def solve(
     return raise_fault(solution, fault) if throw else solution
 
 
-@functools.partial(jax.jit, static_argnames=("shows_progress", "recovers", "throw"))
-@across_devices
+@functools.partial(jit_across_devices, static_argnames=("shows_progress", "recovers", "throw"))
 def _solve(
     operators: Operators,
     terms: Terms,

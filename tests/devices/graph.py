@@ -101,15 +101,18 @@ def check_flat_blocks_with_zeros_against_the_exact_answer(mesh):
     scopes = [edges[kinds == kind] for kind in np.unique(kinds)]
     energies = random_energies(scopes, states, 1.0)
     energies[0][0, 1], energies[1][0, 0, 0] = np.inf, np.inf
-    graph = jp.RegionGraph(scopes, states, jp.plaquettes(shape), mesh=automatic(mesh))
+    graph = jp.RegionGraph(scopes, states, jp.plaquettes(shape), mesh=mesh)
 
     def loss(energies, method, graph):
         found = method(graph, energies, evidence={4: 0})
         return found.entropy + jnp.sum(found.marginals**2), (found.log_partition, found.marginals)
 
-    gradient = jax.jit(jax.grad(loss, has_aux=True), static_argnums=1)
+    # Outside `jit`, so the derivative is a program of its own.
+    gradient = jax.grad(loss, has_aux=True)
     exact = gradient(energies, jp.exact, jp.RegionGraph(scopes, states))
-    assert_same(gradient(energies, jp.solve, graph), exact, atol=5e-5)
+    with jax.set_mesh(mesh):
+        found = gradient(energies, jp.solve, graph)
+    assert_same(found, exact, atol=5e-5)
 
 
 @simulated_only
@@ -137,6 +140,24 @@ def check_a_warm_start_and_what_is_refused(_):
         jp.equilibria.potential(graph, energies)
     with pytest.raises(ValueError, match="must be a jax.sharding.Mesh"):
         jp.RegionGraph(scopes, 3, mesh=jax.devices())
+
+
+@simulated_only
+def check_other_functions_take_sharded_energies(mesh):
+    scopes, states, energies = jp.ising(jp.lattice((4, 4)), 0.2, 0.1)
+    graph, single = (jp.RegionGraph(scopes, states, mesh=each) for each in (mesh, None))
+    data, shares = np.eye(2, 16, dtype=int), put(energies, mesh, "devices")
+    with jax.set_mesh(mesh):
+        found = jp.log_weight(graph, shares, data), jp.exact(graph, shares).marginals
+        response = jax.eval_shape(
+            lambda graph, h: jp.linear_response(graph, h, method=jp.diffuse).covariance(0, 1),
+            graph,
+            shares,
+        )
+    assert response.shape == (2, 2)
+    assert_same(
+        found, (jp.log_weight(single, energies, data), jp.exact(single, energies).marginals)
+    )
 
 
 SIDE = 64
