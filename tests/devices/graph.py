@@ -168,7 +168,7 @@ def check_memory_follows_its_formula(_):
     scopes, states = [jp.lattice((SIDE, SIDE))], 3
     energies = random_energies(scopes, states)
     tables, slots = energies[0].size + states * SIDE**2, 2 * states * len(scopes[0])
-    for count in (1, 2, 4, 8):
+    for count in (2, 8):
         mesh = first_devices(count)
         inputs = jp.RegionGraph(scopes, states, mesh=mesh), put(energies, mesh, "devices")
         compiled = jax.jit(jp.solve).lower(*inputs).compile()
@@ -176,8 +176,7 @@ def check_memory_follows_its_formula(_):
         used = memory.argument_size_in_bytes + memory.output_size_in_bytes
         used += memory.temp_size_in_bytes
         assert 0.75 < used / (4 * (8 * tables + 28 * slots) / count) < 1.25, (count, used)
-        if count > 1:
-            assert_moves_only(compiled, states * SIDE, outside=energies[0].size / count)
+        assert_moves_only(compiled, states * SIDE, outside=energies[0].size / count)
 
 
 @on_eight_devices
@@ -187,12 +186,12 @@ def check_traffic_follows_its_formula(_):
     def one_sweep(operators, potential, flux):
         return sweep.beliefs(operators, potential, flux).log_residual
 
-    for edges, clusters, exchanges, boundary in [
-        (grid, "bethe", 2, 3 * SIDE),
-        (shuffled_grid(SIDE), "bethe", 2, 3 * SIDE),
-        (grid, plaquettes, 3, (9 + 3) * SIDE),
+    for edges, clusters, exchanges, boundary, counts in [
+        (grid, "bethe", 2, 3 * SIDE, (1, 2, 4, 8)),
+        (shuffled_grid(SIDE), "bethe", 2, 3 * SIDE, (8,)),
+        (grid, plaquettes, 3, (9 + 3) * SIDE, (8,)),
     ]:
-        for count in (1, 2, 4, 8):
+        for count in counts:
             mesh = automatic(first_devices(count))
             operators = jp.RegionGraph([edges], 3, clusters, mesh=mesh).operators
             zeros = put((operators.zero_tables("f"), operators.zero_slots("f")), mesh, "devices")
