@@ -14,6 +14,8 @@ from jax.core import eval_jaxpr
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend import core
 
+from jaxpot.barrier import keep
+
 # The attribute is XLA's own, and a kernel that it cannot compile ends the process.
 _CHECKED_VERSION = jax.__version_info__ < (0, 13)
 
@@ -51,9 +53,9 @@ def in_one_kernel(loop: Callable, *arguments: Any) -> Any:
         # XLA aborts on a kernel with an argument that it never reads, so each is read here.
         call = jax.jit(lambda inputs: (plain(inputs), [x[(0,) * x.ndim] for x in inputs]))
         # It also aborts on a large constant, which it would move inside but for this barrier.
-        inputs = jax.lax.optimization_barrier(inputs)
+        inputs = keep(inputs)
         marked = set_xla_metadata(call(inputs), xla_cpu_small_call="true", inlineable="false")
-        return jax.lax.optimization_barrier(marked)[0]
+        return keep(marked)[0]
 
     fused.def_jvp(lambda primals, tangents: eqx.filter_jvp(plain, primals, tangents))
     safe = _CHECKED_VERSION and _is_self_contained(traced.jaxpr) and all(x.size for x in inputs)

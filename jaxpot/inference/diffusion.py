@@ -11,6 +11,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike
 
 from jaxpot import varying
+from jaxpot.barrier import keep
 from jaxpot.checks import count, is_traced
 from jaxpot.inference import fluxes, iteration, sweep
 from jaxpot.inference.across_devices import graph_inputs, jit_across_devices
@@ -97,7 +98,7 @@ def _diffuse(
     steps: int,
     throw: bool,
 ) -> tuple[Solution, Array]:
-    operators, terms = lax.optimization_barrier((operators, terms))
+    operators, terms = keep((operators, terms))
     dtype = beta.dtype
     step_size = jnp.asarray(step_size, dtype)
     scaled = scale(operators, terms, energies, beta, evidence, states)

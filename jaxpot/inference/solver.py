@@ -9,6 +9,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike
 
 from jaxpot import progress
+from jaxpot.barrier import keep
 from jaxpot.checks import count, is_traced
 from jaxpot.inference import iteration, response, strategy
 from jaxpot.inference.across_devices import graph_inputs, jit_across_devices
@@ -118,7 +119,7 @@ def _solve(
     throw: bool,
 ) -> tuple[Solution, Array]:
     # Keeps XLA from folding the index tables of a graph that the caller's `jit` closed over.
-    operators, terms = lax.optimization_barrier((operators, terms))
+    operators, terms = keep((operators, terms))
     tolerances, max_steps, step_sizes, perturb = lax.stop_gradient(settings)
     dtype = beta.dtype
     first_step, steady_step = jnp.array(step_sizes, dtype)

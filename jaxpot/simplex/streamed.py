@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool
 
+from jaxpot.barrier import keep
 from jaxpot.simplex.rows import Entries, Rows
 
 
@@ -73,7 +74,7 @@ def _slopes(alpha: float | Array, rows: Rows, p: Entries) -> tuple[Entries, Arra
     else:
         # jax 0.10 keeps a NaN only in the second argument of a fused minimum, and XLA moves
         # constants there. So the limits are arrays, and come first.
-        zero = lax.optimization_barrier(jnp.zeros((), p.dtype))
+        zero = keep(jnp.zeros((), p.dtype))
         slope = jnp.minimum(zero + 1, p * info.max)
         if not (fixed and alpha == 2):
             power = (2 - alpha) * jnp.log(p + info.tiny)
@@ -89,7 +90,7 @@ def _unless(sound: Bool[Array, ""], repair: Callable, value: Entries, *arrays: A
 
     def again(state: tuple) -> tuple:
         # Tied to the loop, none of the work is moved ahead of it.
-        tied, _ = lax.optimization_barrier((arrays, state[1]))
+        tied, _ = keep((arrays, state[1]))
         return repair(state[0], *tied), jnp.ones_like(state[1])
 
     return lax.while_loop(lambda state: ~state[1], again, (value, sound))[0]

@@ -210,6 +210,7 @@ class LearnedTsallis(AbstractTsallis):
     r"""A `Tsallis` potential whose $\alpha$ stays between two limits, whatever the update.
 
     Its one parameter is `logit`: $\alpha = a + (b - a)\, \sigma(\mathrm{logit})$.
+    Learn it through `probabilities`: with labels, `loss` always favours a larger $\alpha$.
 
     Args:
         alpha: where to start, strictly between the limits. One value, or one per row or per head.
