@@ -8,8 +8,8 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float
 
 from jaxpot.checks import raise_if
-from jaxpot.inference.iteration import default_tolerance
-from jaxpot.inference.scaling import forbidden
+from jaxpot.inference.convergence.iteration import default_tolerance
+from jaxpot.inference.sweeps.scaling import forbidden
 from jaxpot.regions import calculus
 from jaxpot.regions.fields import Field, as_tables, of_tables, values_of
 from jaxpot.regions.graph import RegionGraph

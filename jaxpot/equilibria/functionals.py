@@ -6,7 +6,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float
 
 from jaxpot.checks import raise_if
 from jaxpot.equilibria.beliefs import consistent, gibbs, log_gibbs
-from jaxpot.inference import sweep
+from jaxpot.inference.sweeps import sweep
 from jaxpot.regions.calculus import c, pairing, zeta_adjoint
 from jaxpot.regions.fields import Field, as_tables, of_tables
 from jaxpot.regions.graph import RegionGraph

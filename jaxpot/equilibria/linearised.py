@@ -15,9 +15,9 @@ from jaxpot.equilibria.arnoldi import NOT_FINITE, rightmost
 from jaxpot.equilibria.matrices import converged_start
 from jaxpot.inference import fluxes
 from jaxpot.inference.fluxes import FluxChoice
-from jaxpot.inference.odds import fastest_sweeper
-from jaxpot.inference.scaling import forbidden, is_forbidden
 from jaxpot.inference.solution import ConvergenceError, Solution
+from jaxpot.inference.sweeps.fastest import fastest_sweeper
+from jaxpot.inference.sweeps.scaling import forbidden, is_forbidden
 from jaxpot.regions.calculus import centred, d, delta, table_sums
 from jaxpot.regions.fields import Field, as_slots, of_slots, of_tables, split
 from jaxpot.regions.graph import RegionGraph

@@ -10,10 +10,10 @@ import scipy.sparse.linalg
 from jaxtyping import Array, Bool, Float
 
 from jaxpot.checks import is_traced
-from jaxpot.inference import sweep
-from jaxpot.inference.scaling import forbidden
+from jaxpot.inference.convergence.start import WarmStart, warm_start
 from jaxpot.inference.solution import Solution
-from jaxpot.inference.start import WarmStart, warm_start
+from jaxpot.inference.sweeps import sweep
+from jaxpot.inference.sweeps.scaling import forbidden
 from jaxpot.regions.fields import Field, as_slots, of_slots, of_tables
 from jaxpot.regions.graph import RegionGraph
 from jaxpot.regions.layout import Layout

@@ -17,14 +17,15 @@ from jaxpot.equilibria.matrices import refuse_traced
 from jaxpot.equilibria.singularities import Arc
 from jaxpot.equilibria.system import Root, System
 from jaxpot.equilibria.walk import walk
-from jaxpot.inference import linear_diffusion, response, sweep
+from jaxpot.inference.convergence import linear_diffusion, response
+from jaxpot.inference.convergence.iteration import default_tolerance
 from jaxpot.inference.homology import potential
 from jaxpot.inference.inputs import Energies, checked_inputs
-from jaxpot.inference.iteration import default_tolerance
-from jaxpot.inference.scaling import is_forbidden, scale
 from jaxpot.inference.solution import ConvergenceError, Solution
 from jaxpot.inference.solver import solve
-from jaxpot.inference.sweeper import TableSweeper
+from jaxpot.inference.sweeps import sweep
+from jaxpot.inference.sweeps.scaling import is_forbidden, scale
+from jaxpot.inference.sweeps.sweeper import TableSweeper
 from jaxpot.regions.calculus import mu, pairing, table_sums, zeta
 from jaxpot.regions.fields import Field, of_tables
 from jaxpot.regions.graph import RegionGraph, checked_structure

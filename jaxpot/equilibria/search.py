@@ -11,10 +11,10 @@ from jaxpot.checks import count
 from jaxpot.equilibria.branches import Branch, Equilibrium, Settings, branch_from
 from jaxpot.equilibria.matrices import refuse_traced
 from jaxpot.equilibria.system import Root, System
-from jaxpot.inference import sweep
 from jaxpot.inference.inputs import Evidence
-from jaxpot.inference.scaling import Scaled
 from jaxpot.inference.solution import ConvergenceError
+from jaxpot.inference.sweeps import sweep
+from jaxpot.inference.sweeps.scaling import Scaled
 from jaxpot.regions.fields import Field, as_slots, of_slots, of_tables
 from jaxpot.regions.graph import RegionGraph
 from jaxpot.regions.nerve import nerve_of

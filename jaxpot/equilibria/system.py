@@ -21,12 +21,12 @@ from jaxpot.equilibria.matrices import (
     refuse_traced,
     state_of,
 )
-from jaxpot.inference import sweep
 from jaxpot.inference.faults import Fault, raise_fault
 from jaxpot.inference.inputs import Energies, Evidence, checked_inputs
 from jaxpot.inference.readout import thermodynamics
-from jaxpot.inference.scaling import Scaled, scale
 from jaxpot.inference.solution import Solution
+from jaxpot.inference.sweeps import sweep
+from jaxpot.inference.sweeps.scaling import Scaled, scale
 from jaxpot.regions.fields import Field, as_slots, of_tables
 from jaxpot.regions.graph import RegionGraph, checked_structure
 

@@ -13,17 +13,19 @@ from jaxtyping import Array, ArrayLike
 from jaxpot import varying
 from jaxpot.barrier import keep
 from jaxpot.checks import count, is_traced
-from jaxpot.inference import fluxes, iteration, sweep
+from jaxpot.inference import fluxes
 from jaxpot.inference.across_devices import graph_inputs, jit_across_devices
+from jaxpot.inference.convergence import iteration
+from jaxpot.inference.convergence.start import WarmStart, first_flux, warm_start
 from jaxpot.inference.faults import Fault, raise_fault
 from jaxpot.inference.homology import connecting_flux, potential
 from jaxpot.inference.inputs import Energies, Evidence, check_setting
-from jaxpot.inference.odds import fastest_sweeper
 from jaxpot.inference.readout import thermodynamics
-from jaxpot.inference.scaling import Scaled, scale
 from jaxpot.inference.solution import Solution
-from jaxpot.inference.start import WarmStart, first_flux, warm_start
-from jaxpot.inference.sweeper import Sweeper, TableSweeper
+from jaxpot.inference.sweeps import sweep
+from jaxpot.inference.sweeps.fastest import fastest_sweeper
+from jaxpot.inference.sweeps.scaling import Scaled, scale
+from jaxpot.inference.sweeps.sweeper import Sweeper, TableSweeper
 from jaxpot.regions.fields import Field, as_slots
 from jaxpot.regions.graph import RegionGraph
 from jaxpot.regions.operators import Operators, Slots

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxpot.inference import sweep
-from jaxpot.inference.scaling import forbidden
+from jaxpot.inference.sweeps import sweep
+from jaxpot.inference.sweeps.scaling import forbidden
 from jaxpot.regions.fields import Field, as_slots, as_tables, of_slots, of_tables
 from jaxpot.regions.graph import RegionGraph
 from jaxpot.regions.operators import Operators, Slots, Tables

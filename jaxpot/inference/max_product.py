@@ -8,11 +8,11 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike
 
-from jaxpot.inference import sweep
+from jaxpot.inference.convergence.iteration import default_tolerance
 from jaxpot.inference.faults import raise_fault
 from jaxpot.inference.inputs import Energies, Evidence, checked_inputs
-from jaxpot.inference.iteration import default_tolerance
-from jaxpot.inference.scaling import is_forbidden, scale
+from jaxpot.inference.sweeps import sweep
+from jaxpot.inference.sweeps.scaling import is_forbidden, scale
 from jaxpot.regions.graph import RegionGraph
 from jaxpot.regions.operators import Operators, Slots, join
 from jaxpot.regions.reductions import choose

@@ -6,9 +6,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from jaxpot.inference import sweep
 from jaxpot.inference.faults import Fault
 from jaxpot.inference.inputs import Energies
+from jaxpot.inference.sweeps import sweep
 from jaxpot.regions.operators import Operators, Tables
 from jaxpot.regions.terms import Terms, factor_first
 

@@ -11,15 +11,15 @@ from jaxtyping import Array, ArrayLike
 from jaxpot import progress
 from jaxpot.barrier import keep
 from jaxpot.checks import count, is_traced
-from jaxpot.inference import iteration, response, strategy
 from jaxpot.inference.across_devices import graph_inputs, jit_across_devices
+from jaxpot.inference.convergence import iteration, response, strategy
+from jaxpot.inference.convergence.start import WarmStart, first_flux, warm_start
 from jaxpot.inference.faults import Fault, raise_fault
 from jaxpot.inference.inputs import Energies, Evidence, check_setting
-from jaxpot.inference.odds import fastest_sweeper
 from jaxpot.inference.readout import thermodynamics
-from jaxpot.inference.scaling import scale
 from jaxpot.inference.solution import Solution
-from jaxpot.inference.start import WarmStart, first_flux, warm_start
+from jaxpot.inference.sweeps.fastest import fastest_sweeper
+from jaxpot.inference.sweeps.scaling import scale
 from jaxpot.regions.graph import RegionGraph
 from jaxpot.regions.operators import Operators
 from jaxpot.regions.terms import Terms

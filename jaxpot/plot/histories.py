@@ -8,7 +8,7 @@ from scipy.special import stdtrit
 
 from jaxpot.bandits import Simulation
 from jaxpot.inference import Solution
-from jaxpot.inference.iteration import default_tolerance
+from jaxpot.inference.convergence.iteration import default_tolerance
 from jaxpot.plot import canvas
 from jaxpot.plot.canvas import Axes
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxpot as jp
-from jaxpot.inference import sweep
+from jaxpot.inference.sweeps import sweep
 from tests.devices.tools import (
     assert_same,
     automatic,

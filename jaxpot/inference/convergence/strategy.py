@@ -6,8 +6,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxpot import varying
-from jaxpot.inference import anderson, double_loop, sweep
-from jaxpot.inference.iteration import (
+from jaxpot.inference.convergence import anderson, double_loop
+from jaxpot.inference.convergence.iteration import (
     STRIDE,
     Problem,
     Run,
@@ -15,7 +15,8 @@ from jaxpot.inference.iteration import (
     stride,
     sweeps_to_go,
 )
-from jaxpot.inference.sweeper import Sweeper
+from jaxpot.inference.sweeps import sweep
+from jaxpot.inference.sweeps.sweeper import Sweeper
 from jaxpot.regions.operators import Slots
 from jaxpot.regions.reductions import choose
 

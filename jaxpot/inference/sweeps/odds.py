@@ -11,35 +11,17 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxpot.barrier import keep
-from jaxpot.inference import products, sweep
-from jaxpot.inference.scaling import Scaled, is_forbidden
-from jaxpot.inference.sharded_sweeper import ShardedSweeper
-from jaxpot.inference.sweep import Beliefs
-from jaxpot.inference.sweeper import Sweeper, TableSweeper
+from jaxpot.inference.sweeps import products, sweep
+from jaxpot.inference.sweeps.scaling import is_forbidden
+from jaxpot.inference.sweeps.sweep import Beliefs
+from jaxpot.inference.sweeps.sweeper import Sweeper
 from jaxpot.regions.blocks import Block, DenseBlock
 from jaxpot.regions.log_space import logsumexp, probability
 from jaxpot.regions.operators import Operators, Slots, Tables
 from jaxpot.regions.reductions import reduce_axis
-from jaxpot.regions.sharded.operators import ShardedOperators
 
 Packed = Float[Array, "*batch slot region"]
 Unpacked = Float[Array, "*batch 2*slot region"]
-
-
-def fastest_sweeper(operators: Operators, scaled: Scaled | None = None) -> Sweeper:
-    """Given `scaled`, it is faster still, and serves only that potential."""
-    if not isinstance(operators, ShardedOperators):
-        return _sweeper(operators, () if scaled is None else products.weights_of(operators, scaled))
-    if not all(isinstance(block, DenseBlock) for block in operators.local().outer):
-        return TableSweeper(operators)
-    weights = () if scaled is None else products.weights_of(operators.local(padded=False), scaled)
-    return ShardedSweeper(operators, _sweeper(operators.local(), weights))
-
-
-def _sweeper(operators: Operators, weights: tuple[products.Weights | None, ...]) -> Sweeper:
-    if operators.odds is None:
-        return TableSweeper(operators, weights)
-    return OddsSweeper(operators, operators.odds, weights)
 
 
 @final

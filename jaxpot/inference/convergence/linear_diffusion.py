@@ -12,9 +12,10 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxpot import varying
-from jaxpot.inference import anderson, sweep
-from jaxpot.inference.strategy import STEADY_STEP
-from jaxpot.inference.sweeper import Sweeper
+from jaxpot.inference.convergence import anderson
+from jaxpot.inference.convergence.strategy import STEADY_STEP
+from jaxpot.inference.sweeps import sweep
+from jaxpot.inference.sweeps.sweeper import Sweeper
 from jaxpot.regions.operators import Slots, Tables
 from jaxpot.regions.reductions import choose
 

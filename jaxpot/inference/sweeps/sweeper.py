@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxpot.barrier import keep
-from jaxpot.inference import sweep
-from jaxpot.inference.products import Weights
-from jaxpot.inference.sweep import Beliefs
+from jaxpot.inference.sweeps import sweep
+from jaxpot.inference.sweeps.products import Weights
+from jaxpot.inference.sweeps.sweep import Beliefs
 from jaxpot.regions.blocks import Block
 from jaxpot.regions.operators import Operators, Slots, Tables
 

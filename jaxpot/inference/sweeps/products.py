@@ -15,7 +15,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from jaxpot.barrier import keep
-from jaxpot.inference.scaling import Scaled
+from jaxpot.inference.sweeps.scaling import Scaled
 from jaxpot.regions.blocks import Block, DenseBlock
 from jaxpot.regions.log_space import logarithm, probability
 from jaxpot.regions.operators import Operators

@@ -10,8 +10,9 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxpot import varying
 from jaxpot.checks import raise_if
-from jaxpot.inference import linear_diffusion, sweep
-from jaxpot.inference.linear_diffusion import Equilibrium
+from jaxpot.inference.convergence import linear_diffusion
+from jaxpot.inference.convergence.linear_diffusion import Equilibrium
+from jaxpot.inference.sweeps import sweep
 from jaxpot.regions.operators import Slots, Tables
 from jaxpot.regions.reductions import choose
 

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxpot.barrier import keep
-from jaxpot.inference import products
-from jaxpot.inference.scaling import is_forbidden
+from jaxpot.inference.sweeps import products
+from jaxpot.inference.sweeps.scaling import is_forbidden
 from jaxpot.regions.blocks import Block, DenseBlock
 from jaxpot.regions.operators import Operators, Slots, Tables
 from jaxpot.regions.reductions import Reduction

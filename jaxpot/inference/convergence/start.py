@@ -6,9 +6,9 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from jaxpot.inference import sweep
-from jaxpot.inference.scaling import Scaled, is_forbidden
 from jaxpot.inference.solution import Solution
+from jaxpot.inference.sweeps import sweep
+from jaxpot.inference.sweeps.scaling import Scaled, is_forbidden
 from jaxpot.regions.blocks import Block
 from jaxpot.regions.operators import Operators, Slots, Tables
 

@@ -9,10 +9,10 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxpot import progress, varying
 from jaxpot.barrier import keep
-from jaxpot.inference import sweep
-from jaxpot.inference.scaling import Scaled
-from jaxpot.inference.sweep import Beliefs
-from jaxpot.inference.sweeper import Sweeper
+from jaxpot.inference.sweeps import sweep
+from jaxpot.inference.sweeps.scaling import Scaled
+from jaxpot.inference.sweeps.sweep import Beliefs
+from jaxpot.inference.sweeps.sweeper import Sweeper
 from jaxpot.regions.operators import Slots
 from jaxpot.regions.reductions import choose
 

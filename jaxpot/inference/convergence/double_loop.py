@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int
 
-from jaxpot.inference import sweep
-from jaxpot.inference.scaling import is_forbidden
+from jaxpot.inference.sweeps import sweep
+from jaxpot.inference.sweeps.scaling import is_forbidden
 from jaxpot.regions.blocks import Block
 from jaxpot.regions.operators import Operators, Slots, Tables
 from jaxpot.regions.reductions import choose

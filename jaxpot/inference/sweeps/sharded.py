@@ -6,9 +6,9 @@ from typing import Any, TypeVar, final
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxpot.inference import sweep
-from jaxpot.inference.sweep import Beliefs
-from jaxpot.inference.sweeper import Sweeper
+from jaxpot.inference.sweeps import sweep
+from jaxpot.inference.sweeps.sweep import Beliefs
+from jaxpot.inference.sweeps.sweeper import Sweeper
 from jaxpot.regions.operators import Slots, Tables
 from jaxpot.regions.sharded.operators import ShardedOperators
 from jaxpot.regions.sharded.shares import per_device

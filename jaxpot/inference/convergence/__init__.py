@@ -1,0 +1,1 @@
+"""From sweeps to an equilibrium, and to its derivatives."""

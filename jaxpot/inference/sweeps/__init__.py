@@ -1,0 +1,1 @@
+"""One sweep of the diffusion: its potential, its logic, and the faster forms that it can take."""
