@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import jaxpot as jp
+from tests import quick
 
 # tests/devices runs this page, on more devices than this process has.
 collect_ignore = ["docs/many-devices.md"]
@@ -26,6 +27,9 @@ def pytest_collection_modifyitems(items):
 def _examples(request):
     """An example runs in an empty folder. A docstring has the usual imports, and a page its own."""
     if isinstance(request.node, pytest.DoctestItem):
+        # The README and the notebooks are compiled as a user's programs are.
+        if request.path.name != "README.md":
+            request.getfixturevalue("quick_compilation")
         request.getfixturevalue("monkeypatch").chdir(request.getfixturevalue("tmp_path"))
         if request.path.suffix == ".py":
             request.node.dtest.globs.update(jax=jax, jnp=jnp, np=np, jp=jp)
@@ -40,11 +44,8 @@ def _release_compiled_code():
 
 @pytest.fixture(scope="module")
 def quick_compilation():
-    """For tests on tiny models, where nearly all the time would go into optimising their code."""
-    before = jax.config.read("jax_disable_most_optimizations")
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", before)
+    with quick.compilation():
+        yield
 
 
 @pytest.fixture

@@ -18,12 +18,13 @@ from benchmarks import __main__ as command
 from benchmarks import meters, page, real_models, results, tables
 from benchmarks.harness import Race, close_to
 from benchmarks.suites import budget, exact, scaling, sweeps
+from tests import quick
 
 SUITES = [path.stem for path in (meters.ROOT / "benchmarks" / "suites").glob("[a-z]*.py")]
 
 
 def test_every_suite_runs_and_has_its_place_in_the_docs(tmp_path):
-    settings = {"PYTHONPATH": str(meters.ROOT), "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+    settings = quick.ENVIRONMENT | {"PYTHONPATH": str(meters.ROOT)}
     done = subprocess.run(
         [sys.executable, "-m", "benchmarks", "--quick"],
         cwd=tmp_path,

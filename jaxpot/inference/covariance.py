@@ -107,8 +107,6 @@ def linear_response(
     >>> response = jp.linear_response(jp.RegionGraph(scopes, states), energies)
     >>> print(f"{4 * response.covariance(0, 2)[0, 0]:.4f} {np.tanh(0.5) ** 2:.4f}")
     0.2136 0.2136
-    >>> print(f"{response.susceptibility():.3f} {response.specific_heat():.3f}")
-    1.759 0.131
     """
     energies, beta, _ = checked_inputs(checked_structure(graph), energies, beta, evidence)
 

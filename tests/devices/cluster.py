@@ -12,6 +12,8 @@ import traceback
 import jax
 from jaxlib import _jax
 
+from tests import quick
+
 LOOPBACK = "127.0.0.1"
 PATIENCE_SECONDS = 600
 
@@ -71,6 +73,7 @@ def _configure(address, devices):
     jax.config.update("jax_num_cpu_devices", devices)
     jax.config.update("jax_cpu_collectives_implementation", "gloo")
     jax.config.update("jax_disable_most_optimizations", True)
+    os.environ.update(quick.ENVIRONMENT)
     os.environ["JAX_COORDINATOR_BIND_ADDRESS"] = address
     # JAX has no option for this, and gloo would listen on the address of the host's name.
     _jax.make_gloo_tcp_collectives = functools.partial(

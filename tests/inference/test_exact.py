@@ -13,6 +13,8 @@ from jaxpot.inference.junction import passes
 from tests.inference.awkward import assert_solves, graph_of, law, random_model, spin_glass
 from tests.inference.by_hand import extend
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 AWKWARD = jp.Model(
     [[[2, 0], [2, 1]], [[0, 1, 3]], np.empty((1, 0), int), np.empty((0, 2), int)],
     [2, 2, 3, 2, 1, 3],

@@ -9,6 +9,8 @@ from numpy.testing import assert_allclose
 import jaxpot as jp
 from tests.inference import by_hand
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 STATES = np.array([2, 3, 2, 2, 3, 2])
 
 

@@ -10,6 +10,8 @@ from jaxpot.inference.simplify import Domains
 from jaxpot.regions.structure import Structure
 from tests.inference.awkward import graph_of, law, random_model, spin_glass
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 
 def least_energy(model):
     log_partition, joint = law(model)

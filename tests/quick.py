@@ -1,0 +1,30 @@
+"""Cheap compilation, for tests on tiny models, where nearly all the time would go into it."""
+
+import contextlib
+from unittest import mock
+
+import jax
+from jax._src import compiler
+
+# On jax 0.10, which CI has, XLA's older code generator takes half the time of its default.
+OPTIONS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
+ENVIRONMENT = {
+    "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
+    "XLA_FLAGS": " ".join(f"--{name}={str(value).lower()}" for name, value in OPTIONS.items()),
+}
+
+
+@contextlib.contextmanager
+def compilation():
+    """For this process. XLA reads its flags once, so here they go in with each program."""
+    original = compiler.get_compile_options
+
+    def with_options(*arguments, env_options_overrides=None, **named):
+        overrides = OPTIONS | (env_options_overrides or {})
+        return original(*arguments, env_options_overrides=overrides, **named)
+
+    before = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", True)
+    with mock.patch.object(compiler, "get_compile_options", with_options):
+        yield
+    jax.config.update("jax_disable_most_optimizations", before)
