@@ -136,6 +136,8 @@ def _solve(
     fault = scaled.fault
     run = iteration.begin(problem, sweeper.pack(start), first_step, fault != Fault.NONE)
     run = strategy.diffuse_while_it_helps(problem, run, steady_step)
+    # What follows is seldom needed, or runs once, so it does without the weights' second path.
+    problem = problem._replace(sweeper=fastest_sweeper(operators))
     if recovers:
         run = strategy.recover(problem, run, start)
     fault = jnp.where((fault == Fault.NONE) & ~run.converged, Fault.UNCONVERGED, fault)
@@ -143,7 +145,7 @@ def _solve(
     fault = raise_fault(fault, fault) if throw else fault
     converged = fault == Fault.NONE
     at = response.Equilibrium(
-        fastest_sweeper(operators),
+        problem.sweeper,
         run.flux,
         converged,
         run.residual,

@@ -16,7 +16,7 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Int
 
-from jaxpot.barrier import keep
+from jaxpot.barrier import keep, keep_firmly
 from jaxpot.regions.log_space import probability
 from jaxpot.regions.reductions import Reduction, Segments, add_at, reduce_axis, take
 
@@ -126,7 +126,7 @@ class DenseBlock(Block):
         return not self.is_padded and self.slots == tuple(1 << k for k in range(len(self.states)))
 
     def total(self, tables: Array, how: Reduction) -> Array:
-        return keep(reduce_axis(tables.reshape(-1, self.shape[-1]), 0, how)[0])
+        return keep_firmly(reduce_axis(tables.reshape(-1, self.shape[-1]), 0, how)[0])
 
     def on_tables(self, per_region: Array) -> Array:
         return per_region
@@ -140,7 +140,7 @@ class DenseBlock(Block):
     def marginals(self, tables: Array, how: Reduction) -> tuple[Array, Array]:
         reduced = {2 ** len(self.states) - 1: tables}
         for parent, axis in reduction_plan(self.states, self.slots):
-            reduced[parent & ~(1 << axis)] = keep(reduce_axis(reduced[parent], axis, how))
+            reduced[parent & ~(1 << axis)] = keep_firmly(reduce_axis(reduced[parent], axis, how))
         smallest = min(reduced.values(), key=jnp.size)
         return self.join([reduced[slot] for slot in self.slots]), self.total(smallest, how)
 
@@ -152,8 +152,9 @@ class DenseBlock(Block):
             summed = functools.reduce(jnp.add, map(jnp.multiply, *parts))
             # XLA would work it out again for each sum that reads it, which pays only if it is tiny.
             child = parent & ~(1 << axis)
+            is_large = summed.size > 8 * self.shape[-1]
             is_read = any(later == child for later, _ in plan)
-            sums[child] = keep(summed) if is_read and summed.size > 8 * self.shape[-1] else summed
+            sums[child] = keep_firmly(summed) if is_read and is_large else summed
         return [sums[slot] for slot in self.slots]
 
     def slot_sums(self, slots: Array) -> Array:
@@ -190,7 +191,7 @@ class DenseBlock(Block):
             return reduce_axis(jnp.abs(probability(first) - probability(second)), 0, "sum")[0] / 2
 
         each = map(variation, self.split(log_first), self.split(log_second))
-        return keep(functools.reduce(jnp.maximum, each))
+        return keep_firmly(functools.reduce(jnp.maximum, each))
 
     def slot_shape(self, slot: int) -> tuple[int, ...]:
         return (*kept_shape(self.states, slot), self.shape[-1])

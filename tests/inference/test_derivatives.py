@@ -193,3 +193,20 @@ def test_at_beta_zero_the_gradient_of_the_free_energy_is_the_uniform_law():
     )
     assert_allclose(edges, 1 / 4, atol=1e-6)
     assert_allclose(fields, 1 / 2, atol=1e-6)
+
+
+@pytest.mark.parametrize("clusters", ["bethe", jp.plaquettes((2, 70))], ids=["bethe", "plaquettes"])
+def test_a_model_large_enough_for_firm_barriers(float64, clusters):
+    # On this ladder the plaquettes are exact, and belief propagation nearly so.
+    edges = jp.lattice((2, 70))
+    graph = jp.RegionGraph(*jp.ising(edges, 0.0)[:2], clusters)
+
+    def slopes(method):
+        def belief(coupling):
+            return method(graph, jp.ising(edges, coupling, 0.3).energies).marginals[5, 0]
+
+        return jax.jit(jax.vmap(jax.grad(belief)))(jnp.array([0.02, 0.05]))
+
+    expected = slopes(jp.exact)
+    assert_allclose(slopes(jp.diffuse), expected, rtol=1e-2)
+    assert_allclose(slopes(jp.solve), expected, rtol=1e-2)
