@@ -1,6 +1,6 @@
 """The ways to stop XLA from fusing."""
 
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import jax
 from jax import lax
@@ -25,5 +25,5 @@ def keep_firmly(tree: T) -> T:
     """
     is_large = sum(leaf.size for leaf in jax.tree.leaves(tree)) >= WORTH_A_CALL
     if jax.__version_info__ < (0, 11) and is_large and jax.default_backend() == "cpu":
-        return set_xla_metadata(_call(tree), inlineable="false")
+        return cast(T, set_xla_metadata(_call(tree), inlineable="false"))
     return keep(tree)
