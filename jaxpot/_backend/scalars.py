@@ -18,7 +18,8 @@ from jaxtyping import Array
 
 from jaxpot._backend.deferred import with_gpu_lowering
 from jaxpot._backend.first_axis import pairwise
-from jaxpot._backend.gpu_kernels import end_kernel
+from jaxpot._backend.gpu_kernels import ROW_CALL, end_kernel
+from jaxpot._backend.scalar_map import as_one_operation
 from jaxpot._backend.short_axes import UNROLL
 from jaxpot._backend.shortcuts import eval_jaxpr
 from jaxpot._backend.tuning import is_tuned
@@ -134,6 +135,8 @@ def _apply(equation: Any, inputs: list[Any]) -> Sequence[Any]:
     """Apply an operation entry by entry if it is one of those known here, and otherwise whole."""
     primitive, params = equation.primitive, equation.params
     name, inner = primitive.name, params.get("jaxpr") or params.get("call_jaxpr")
+    if name == "jit" and params["name"] == ROW_CALL:
+        return _evaluate_as_one_operation(inner, inputs)
     if name in ("jit", "custom_jvp_call"):
         return _evaluate(inner.jaxpr, inner.consts, inputs)
     if name == "scan" and _is_repetition(equation):
@@ -161,6 +164,26 @@ def _apply(equation: Any, inputs: list[Any]) -> Sequence[Any]:
             return [np.indices(params["shape"], params["dtype"])[params["dimension"]]]
     results = primitive.bind(*map(_joined, inputs), **primitive.get_bind_params(params))
     return results if primitive.multiple_results else [results]
+
+
+def _evaluate_as_one_operation(closed: Any, inputs: list[Any]) -> list[Any]:
+    """As `_evaluate`. A formula for one scalar, from scalars of its type, becomes one operation."""
+    result = closed.out_avals[0]
+    if len(closed.out_avals) > 1 or result.ndim or not all(map(_is_small, closed.in_avals)):
+        return _evaluate(closed.jaxpr, closed.consts, inputs)
+    arrays = list(map(_split, inputs))
+    scalars = [scalar for array in arrays for scalar in array.flat]
+
+    def formula(*scalars: Any) -> Array:
+        stream = iter(scalars)
+        split = [_entries([next(stream) for _ in array.flat], array.shape) for array in arrays]
+        return _joined(_evaluate(closed.jaxpr, closed.consts, split)[0])
+
+    traced = jax.make_jaxpr(formula)(*scalars)
+    fits = all(x.dtype == result.dtype for x in traced.in_avals) and not traced.consts
+    if not (fits and all(step.primitive.name in ELEMENTWISE for step in traced.eqns)):
+        return [formula(*scalars)]
+    return [as_one_operation(formula, *scalars)]
 
 
 def _is_repetition(scan: Any) -> bool:
@@ -200,6 +223,7 @@ _REARRANGEMENTS: dict[str, Callable[..., Sequence[Entries]]] = {
     "concatenate": lambda *xs, dimension: [np.concatenate(xs, dimension)],
     "cpu_barrier": lambda *xs: xs,
     "reshape": _reshape,
+    "reshard": lambda x, **_: [x],
     "slice": _slice,
     "squeeze": lambda x, *, dimensions: [x.squeeze(dimensions)],
     "stack": lambda *xs, axis: [np.stack(xs, axis)],

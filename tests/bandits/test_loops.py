@@ -147,6 +147,8 @@ def test_a_gpu_gets_an_array_for_each_arm_and_no_callback():
     loops = [line for line in text.splitlines() if "stablehlo.while" in line]
     assert any(line.count("tensor<48xf32>") >= 3 * len(MEANS) for line in loops)
     assert FUSED not in text and "callback" not in text
+    # As separate operations, the Newton steps of 16 arms can take minutes to compile.
+    assert "stablehlo.map" in text
 
 
 class Truncated(bandits.Estimator):
