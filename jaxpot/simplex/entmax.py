@@ -10,7 +10,7 @@ from jaxtyping import Array, ArrayLike
 from jaxpot._backend.barriers import fusion_barrier
 from jaxpot._backend.row_passes import best_groups, depending_on, split_into_groups
 from jaxpot._backend.tuning import by_platform
-from jaxpot.simplex.newton import Flags, RootEstimate, blend_share, evaluate_at_root
+from jaxpot.simplex.newton import Flags, RootEstimate, bisect, blend_share, evaluate_at_root
 from jaxpot.simplex.rows import Entries, PerRow, Rows
 from jaxpot.simplex.scaled import Exponent, ScaleEquation, is_smooth
 
@@ -40,7 +40,17 @@ def entmax_rows(alpha: float | Array, rows: Rows) -> tuple[Entries, PerRow, PerR
     # Where psi leaves 0 with no slope, adjacent floats give the same answer.
     repair = None if fixed and 0.25 <= d <= 0.5 else _blended
     equation, steps = ScaleEquation(d, rows, top, is_masked), _usual_steps(d, rows.length)
-    p, peak = evaluate_at_root(equation, start, steps, _probabilities, repair, converged=converged)
+
+    def by_newton() -> tuple[Entries, PerRow]:
+        return evaluate_at_root(equation, start, steps, _probabilities, repair, converged=converged)
+
+    def by_bisection() -> tuple[Entries, PerRow]:
+        length = rows.length if isinstance(rows.length, int) else math.inf
+        root = bisect(equation, start, float(d) * math.log2(length) + 1)
+        return _blended(equation, _probabilities(equation, root.value), root)
+
+    # Beyond alpha = 2 Newton's method needs a search, and a GPU would wait at each of its steps.
+    p, peak = by_platform(cpu=by_newton, plain=by_bisection) if fixed and d > 1 else by_newton()
     return p, peak, top
 
 
@@ -85,11 +95,15 @@ def _blended(
     (low, light), (high, heavy) = map(factor_and_mass, (root.lower, root.upper))
     share = blend_share(light, heavy - light, rows.mass)
     correction = _total(rows) / (light + share * (heavy - light))
-    # The terms are computed again, so that no memory is set aside for this rare case.
+    # The terms are computed again, so that no memory is set aside for them.
     *ends, share = fusion_barrier((root.lower, root.upper, share))
-    lower, upper = (equation.terms(c)[0] for c in ends)
-    mixed = (1 - share) * low * correction * lower + share * high * correction * upper
-    return jnp.where(root.converged, found[0], mixed), found[1]
+
+    def mended(unblended: Array, lower: ArrayLike, upper: ArrayLike) -> Array:
+        mixed = (1 - share) * low * correction * lower + share * high * correction * upper
+        return jnp.where(root.converged, unblended, mixed)
+
+    p = mended(found[0], *(equation.terms(c)[0] for c in ends))
+    return p, mended(found[1], *map(equation.unit, ends))
 
 
 def _normalized(r: Entries, rows: Rows) -> tuple[Entries, PerRow]:

@@ -8,6 +8,7 @@ equation.
 
 import abc
 import functools
+import math
 from collections.abc import Callable
 from typing import NamedTuple, Self, TypeVar, final
 
@@ -157,6 +158,30 @@ def evaluate_at_root(
     return _solve(equation, start, steps, False, converged, function, after_search)
 
 
+def bisect(equation: AbstractEquation, like: Batch, octaves: float) -> RootEstimate:
+    """Close a positive bracket to adjacent floats, with no loop and no branch.
+
+    It suits equations on which Newton's method has no usual number of steps. The ends of the
+    bracket must be within a factor of 2^`octaves`.
+    """
+    info = jnp.finfo(like.dtype)
+
+    def halve(ends: tuple[Batch, Batch], middle: Batch) -> tuple[Batch, Batch]:
+        below_root = equation.step(middle).below_root
+        return jnp.where(below_root, middle, ends[0]), jnp.where(below_root, ends[1], middle)
+
+    # First the exponent, and then the digits.
+    steps = math.ceil(math.log2(min(max(octaves, 2), info.maxexp - info.minexp)))
+    ends = _bracket(equation, like)
+    ends = unrolled(lambda ends: halve(ends, jnp.sqrt(ends[0]) * jnp.sqrt(ends[1])), ends, steps)
+    ends = unrolled(lambda ends: halve(ends, ends[0] / 2 + ends[1] / 2), ends, info.nmant + 2)
+    # XLA fuses all the steps into one kernel only if they have one result.
+    lower = opaque(ends[0])
+    converged = equation.step(lower).converged
+    upper = jnp.where(converged, lower, _from_rank(_rank(lower) + 1))
+    return RootEstimate(lower, lower, upper, converged)
+
+
 def _solve(
     equation: E,
     start: Batch,
@@ -270,9 +295,9 @@ def _safeguarded_step(equation: AbstractEquation, search: _Search) -> _Search:
     # A step too small to move x would stall; the next float makes the bracket close instead.
     neighbour = _from_rank(jnp.where(below_root, _rank(x) + 1, _rank(x) - 1))
     moved = jnp.where(newton == x, neighbour, newton)
-    bisect = (count >= _NEWTON_ONLY_STEPS) & (count % 2 == 1)
-    middle = _middle(lower, upper, by_rank=bisect)
-    next_iterate = jnp.where((lower < moved) & (moved < upper) & ~bisect, moved, middle)
+    by_rank = (count >= _NEWTON_ONLY_STEPS) & (count % 2 == 1)
+    middle = _middle(lower, upper, by_rank)
+    next_iterate = jnp.where((lower < moved) & (moved < upper) & ~by_rank, moved, middle)
     stop = converged | ~((lower < middle) & (middle < upper))
     clipped = jnp.clip(newton, lower, upper)
     last = jnp.where(_mostly_inside(x, newton, clipped), clipped, x)

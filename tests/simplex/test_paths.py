@@ -49,6 +49,8 @@ def test_a_cpu_stores_no_terms_of_a_pass():
 def test_a_gpu_loops_only_in_the_fallback():
     # One search, and one repair after it. A loop of steps or a check of the gradient would add one.
     assert len(re.findall("stablehlo.while", program(2.0, (4, 512), "cuda"))) == 2
+    # Beyond alpha = 2 there is no fallback, since bisection cannot fail.
+    assert "stablehlo.while" not in program(3.0, (4, 512), "cuda")
 
 
 @pytest.fixture(scope="module")

@@ -172,8 +172,18 @@ def test_any_cotangent_of_a_zero_is_ignored(alpha):
 @pytest.mark.oracle
 @pytest.mark.parametrize("alpha", [3.0, 10.0])
 def test_large_alpha_resolves_tiny_scores(alpha):
-    y = (np.random.default_rng(0).normal(size=(3, 8)) * [[1e-9], [1e-3], [0.1]]).astype(np.float32)
-    assert_allclose(jp.Tsallis(alpha).probabilities(y), [tsallis(r, alpha) for r in y], atol=2e-6)
+    scales = [[0], [1e-9], [1e-3], [0.1], [100], [1], [1]]
+    y = (np.random.default_rng(0).normal(size=(7, 8)) * scales).astype(np.float32)
+    y[5], y[6, 0] = -np.inf, np.nan
+    expected = [*(tsallis(row, alpha) for row in y[:5]), np.zeros(8), np.full(8, np.nan)]
+    assert_allclose(jp.Tsallis(alpha).probabilities(y), expected, atol=2e-6)
+
+
+@pytest.mark.oracle
+def test_the_normalizer_of_a_root_between_two_floats():
+    y = np.float32([0, -0.016])
+    expected = (tsallis(y, 30.0)[0] ** 29 - 1) / 29
+    assert_allclose(jp.Tsallis(30.0).normalizer(y), expected, atol=1e-6)
 
 
 @pytest.mark.parametrize("alpha", [0.3, 1, 1.5, 2])
