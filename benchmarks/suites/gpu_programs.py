@@ -16,6 +16,11 @@ from benchmarks.suites.bandits import PRESETS
 
 SCORES = 2**22
 ROUNDS = 12_800
+# A row takes about half a minute to compile, so with many arms these stand for the other presets.
+WITH_MANY_ARMS = {
+    100: ["tsallis_inf", "adahedge", "putta_agrawal 2", "osmd, 3 plays"],
+    1000: ["tsallis_inf", "exp3", "putta_agrawal 2", "osmd, 3 plays"],
+}
 
 
 @dataclass
@@ -115,16 +120,16 @@ def cases(quick):
         yield "programs", functools.partial(Missing, missing)
         return
     for method in "probabilities", "loss":
-        for alpha in [1.5] if quick else [1.5, 2.0, 1.3, 0.5, "learned"]:
+        for alpha in [1.5] if quick else [1.5, 2.0, 1.3, 0.5, 3.0, "learned"]:
             for length in [64] if quick else [64, 512, 4096]:
                 name = f"{method}, both passes, α = {alpha}, rows of {length}"
                 yield case(name, on_rows, method, alpha, length)
     if quick:
         return
-    for preset in PRESETS:
-        for arms in 16, 100, 1000:
+    for arms, presets in ({16: PRESETS} | WITH_MANY_ARMS).items():
+        for preset in presets:
             yield case(f"a round of {preset}, {arms} arms", bandit_round, preset, arms, True)
-    for preset in "tsallis_inf", "exp3":
+    for preset in "tsallis_inf", "osmd, 3 plays":
         yield case(f"a round of {preset}, 16 arms, eager", bandit_round, preset, 16, False)
     for regions in "Bethe", "plaquettes":
         for beta in 1.0, 2.0:

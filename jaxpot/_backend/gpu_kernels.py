@@ -36,4 +36,4 @@ def in_row_kernel(function: Callable[[Array], T], x: Array) -> T:
         return function(x)
     if len(x) <= UNROLL:
         return jax.jit(on_short_row)(x)
-    return end_kernel(function(jnp.minimum(x, x.max(0))))
+    return end_kernel(function(jnp.minimum(x, x.max(0, keepdims=True))))

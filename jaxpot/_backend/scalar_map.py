@@ -22,7 +22,8 @@ def as_one_operation(formula: Callable[..., Array], *scalars: Any) -> Array:
         primitive = _primitive()
     except (ImportError, AttributeError):
         return formula(*scalars)
-    return primitive.bind(*scalars, formula=formula)
+    # Under `shard_map`, the types say which scalars differ between devices.
+    return primitive.bind(*scalars, formula=formula, types=tuple(map(jax.typeof, scalars)))
 
 
 @functools.cache
@@ -32,27 +33,26 @@ def _primitive() -> Any:
     from jax.extend.mlir.dialects.stablehlo import MapOp, ReturnOp
     from jax.interpreters import batching, mlir
 
-    def result_type(*types: Any, formula: Callable) -> Any:
-        return jax.make_jaxpr(lambda *arrays: sum(arrays))(*types).out_avals[0]
+    def result_type(*arrays: Any, **_: Any) -> Any:
+        return jax.make_jaxpr(lambda *arrays: sum(arrays))(*arrays).out_avals[0]
 
-    def lower(context: Any, *arrays: Any, formula: Callable) -> Any:
-        (result,), array_type = context.avals_out, arrays[0].type
-        operation = MapOp(array_type, arrays, list(range(result.ndim)))
+    def lower(context: Any, *arrays: Any, formula: Callable, types: tuple) -> Any:
+        array_type = arrays[0].type
+        operation = MapOp(array_type, arrays, list(range(array_type.rank)))
         scalar_type = ir.RankedTensorType.get([], array_type.element_type)
         body = operation.computation.blocks.append(*[scalar_type] * len(arrays))
-        scalar = jax.core.ShapedArray((), result.dtype)
-        inner = context.replace(avals_in=[scalar] * len(arrays), avals_out=[scalar])
+        inner = context.replace(avals_in=types, avals_out=[result_type(*types)])
         with ir.InsertionPoint(body):
             ReturnOp(mlir.lower_fun(formula, multiple_results=False)(inner, *body.arguments))
         return operation.results
 
-    def batch(arrays: Any, axes: Any, formula: Callable) -> tuple[Array, int]:
+    def batch(arrays: Any, axes: Any, **parameters: Any) -> tuple[Array, int]:
         # With the batch in front of every array, whether or not it had one.
         arrays = jax.vmap(lambda *arrays: arrays, tuple(axes))(*arrays)
-        return primitive.bind(*arrays, formula=formula), 0
+        return primitive.bind(*arrays, **parameters), 0
 
     primitive = Primitive("scalar_map")
-    primitive.def_impl(lambda *arrays, formula: jnp.vectorize(formula)(*arrays))
+    primitive.def_impl(lambda *arrays, formula, types: jnp.vectorize(formula)(*arrays))
     primitive.def_abstract_eval(result_type)
     mlir.register_lowering(primitive, lower)
     batching.primitive_batchers[primitive] = batch

@@ -68,7 +68,7 @@ def _scan(jaxpr: Any, constants: Sequence, carry: Sequence, xs: Array, by_scalar
 
     def whole_step(carry: Sequence, x: Array) -> tuple[list, list]:
         outputs = eval_jaxpr(jaxpr, constants, *carry, x)
-        return outputs[:size], end_kernel(outputs[size:])
+        return outputs[:size], outputs[size:]
 
     if not (by_scalars and all(_is_small(x.aval) for x in jaxpr.outvars)):
         last, ys = lax.scan(whole_step, list(carry), xs, unroll=UNROLLED_STEPS if by_scalars else 1)
@@ -180,7 +180,7 @@ def _evaluate_as_one_operation(closed: Any, inputs: list[Any]) -> list[Any]:
         return _joined(_evaluate(closed.jaxpr, closed.consts, split)[0])
 
     traced = jax.make_jaxpr(formula)(*scalars)
-    fits = all(x.dtype == result.dtype for x in traced.in_avals) and not traced.consts
+    fits = all(jax.typeof(x).dtype == result.dtype for x in scalars) and not traced.consts
     if not (fits and all(step.primitive.name in ELEMENTWISE for step in traced.eqns)):
         return [formula(*scalars)]
     return [as_one_operation(formula, *scalars)]

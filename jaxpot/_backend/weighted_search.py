@@ -23,8 +23,8 @@ from jaxpot._backend.tuning import by_platform, is_tuned
 
 Weights = Int[Array, "n *batch"]
 Indices = Int[Array, "points *batch"]
-# Given the sum of the weights, the points from 0 up to that sum.
-Points = Callable[[Int[Array, "*batch"]], Indices]
+# Given the sum of the weights, once or for each point, the points from 0 up to that sum.
+Points = Callable[[Int[Array, "#points *batch"]], Indices]
 
 
 def locate(weights: Weights, points: Points) -> Indices:
@@ -50,9 +50,11 @@ def _order(n: int) -> Int[np.ndarray, " n"]:
 
 
 def _plain(weights: Weights, points: Points) -> Indices:
-    at, order = points(weights.sum(0, weights.dtype)), _order(len(weights))
+    at, order = points(weights.sum(0, weights.dtype, keepdims=True)), _order(len(weights))
     if is_tuned() and len(at) <= UNROLL:
-        return jnp.stack([in_row_kernel(functools.partial(_bisect, x), weights) for x in at])
+        # Each point has a row of its own, so that one kernel finds them all.
+        rows = jnp.broadcast_to(weights[:, None], (len(weights), *at.shape))
+        return in_row_kernel(lambda rows: _bisect(points(rows.sum(0, rows.dtype)), rows), rows)
     search = jnp.vectorize(
         functools.partial(jnp.searchsorted, side="right"), signature="(n),(m)->(m)"
     )
@@ -65,15 +67,15 @@ def _bisect(point: Int[Array, "*batch"], weights: Weights) -> Int[Array, "*batch
     rank = np.argsort(_order(n)).astype(dtype).reshape(n, *[1] * point.ndim)
     found = jnp.zeros_like(point)
     for bit in reversed(range((n - 1).bit_length())):
-        before = jnp.where(rank < found + 2**bit, weights, 0).sum(0, dtype)
+        before = jnp.where(rank < found[None] + 2**bit, weights, 0).sum(0, dtype)
         found = jnp.where(before <= point, found + 2**bit, found)
-    return jnp.where(rank == found, first_axis_index(weights.shape), 0).sum(0, dtype)
+    return jnp.where(rank == found[None], first_axis_index(weights.shape), 0).sum(0, dtype)
 
 
 def _by_groups(weights: Weights, points: Points) -> tuple[Indices, Indices]:
     """The index at each point, and how far into that weight the point lies."""
     if len(weights) <= UNROLL:
-        return _linear_search(weights, points(reduce_first_axis(weights, "sum")))
+        return _linear_search(weights, points(reduce_first_axis(weights, "sum")[None]))
     # Find a group first, and then the weight within it.
     blocks, batch = block_count(len(weights)), weights.shape[1:]
     padding = [(0, -len(weights) % blocks)] + [(0, 0)] * len(batch)

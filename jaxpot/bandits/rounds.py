@@ -119,8 +119,9 @@ def round_function(
         if costs is not None:
             regret = total(costs(distribution_of(runs)))
             runs = dataclasses.replace(runs, regret=runs.regret.add(regret))
-        if fixed_steps:
+        if fixed_steps and arms <= UNROLL:
             # A round is then two kernels: the update, and the normaliser with the next draw.
+            # With more arms, every number stored for a run would cost a kernel of its own.
             runs, chosen = end_kernel((runs, chosen))
         played = indicator(chosen, arms)
         if source is None:

@@ -36,7 +36,8 @@ class RelativeSums(NamedTuple):
         sums = self.sums.add(-amount - self.anchor)
         anchor = greatest(sums.value)
         if step.round.plays > 1:
-            anchor = least(jnp.where(step.probabilities >= 0.5, sums.value, anchor))
+            likely = jnp.where(step.probabilities >= 0.5, sums.value, jnp.inf)
+            anchor = jnp.minimum(least(likely), anchor)
         return RelativeSums(sums, anchor)
 
 

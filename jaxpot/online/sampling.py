@@ -32,10 +32,10 @@ def draw(distribution: PerArm, plays: int, bits: Words) -> Int[Array, "plays *ru
         weights = _weights_within_spacing(distribution, plays, dither)
 
     def points(length: Array) -> Array:
-        first = _uniform_below(length, bits)[None]
+        first = _uniform_below(length, (bits[0][None], bits[1][None]))
         if plays == 1:
             return first
-        spaced = first - first_axis_index((plays, *length.shape)) * (length // plays)
+        spaced = first - first_axis_index((plays, *length.shape[1:])) * (length // plays)
         return jnp.where(spaced < 0, spaced + length, spaced)
 
     return locate(fusion_barrier(weights), points)

@@ -151,6 +151,17 @@ def test_a_gpu_gets_an_array_for_each_arm_and_no_callback():
     assert "stablehlo.map" in text
 
 
+def test_a_gpu_s_loop_takes_a_rate_for_each_device():
+    def regret(rates):
+        learner = INF(jp.Tsallis(0.5), rates[0], floor=0.01)
+        return simulate(learner, Bernoulli(MEANS), 8, key=KEY).regret
+
+    mesh = jax.sharding.Mesh(jax.devices()[:1], "rates")
+    run = jax.shard_map(regret, mesh=mesh, in_specs=jax.P("rates"), out_specs=jax.P("rates"))
+    lowered = jax.jit(run).trace(jnp.ones(1)).lower(lowering_platforms=("cuda",))
+    assert "stablehlo.map" in lowered.as_text()
+
+
 class Truncated(bandits.Estimator):
     def estimate(self, step):
         return step.losses / jnp.maximum(step.law, 0.01)
