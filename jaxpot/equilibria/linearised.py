@@ -14,7 +14,7 @@ from jaxtyping import Array, Complex
 
 from jaxpot.equilibria.matrices import converged_start
 from jaxpot.equilibria.message_matrix import MessageMatrix, message_matrix
-from jaxpot.equilibria.rightmost import NOT_FINITE, rightmost
+from jaxpot.equilibria.rightmost import NOT_FINITE, SensitiveEigenvalueError, rightmost
 from jaxpot.equilibria.sparse_spectrum import all_eigenvalues, rightmost_eigenvalue
 from jaxpot.inference import fluxes
 from jaxpot.inference.fluxes import FluxChoice
@@ -38,6 +38,10 @@ MAX_DENSE_ENTRIES = 4096
 SPARSE_ENTRIES = 1024
 # An eigenvalue this near 0 may be that of a coordinate that hard constraints repeat.
 REPEATED = 1e-4
+# An eigenvalue that rounding moves by more than this is not returned.
+SENSITIVE = 3e-3
+# Along a longer chain, a false eigenvalue is too near the chain's own gain to be recognised.
+LONGEST_CHAIN = 1000
 
 
 class Stability(NamedTuple):
@@ -72,6 +76,7 @@ def stability(
     r"""The stability of an equilibrium under $\dot v = \delta\Phi(v)$, modulo constants.
 
     On a large graph that is far from a tree, this is ARPACK on linearised sweeps, with no matrix.
+    Where rounding would hide the eigenvalue, as for a function `flux` on a long chain, it fails.
 
     Args:
         graph: the regions.
@@ -89,16 +94,18 @@ def stability(
     if tol is not None and not tol > 0:
         raise ValueError(f"tol must be above 0, not {tol!r}")
     tol = tol or (1e-8 if converged_start(graph, solution)[1][0].dtype == np.float64 else 1e-3)
-    if sparse := _matrix_if_needed(graph, solution, flux):
-        value = rightmost_eigenvalue(sparse.matrix, tol) - 1
-        if not (sparse.may_repeat and abs(value) < REPEATED):
-            return Stability(value)
-    sweeps = _LinearisedSweeps(graph, solution, flux)
-    if sweeps.size <= DENSE_ENTRIES:
-        return Stability(complex(np.sort_complex(np.append(_all(sweeps), -np.inf))[-1]))
-    noise = np.random.default_rng(0).standard_normal(sweeps.size, sweeps.dtype)
-    value = rightmost(sweeps, noise, tol)
-    return Stability(complex(-1) if sweeps.tree_modes and value.real < -1 else value)
+    value = _rightmost_of_matrix(_matrix_if_needed(graph, solution, flux), tol)
+    if value is not None:
+        return Stability(value)
+    if callable(flux) and _has_long_chains(graph.layout):
+        raise SensitiveEigenvalueError
+    try:
+        return Stability(_rightmost_of_sweeps(_LinearisedSweeps(graph, solution, flux), tol))
+    except SensitiveEigenvalueError:
+        sparse = message_matrix(graph, solution, flux) if isinstance(flux, str) else None
+        if (value := _rightmost_of_matrix(sparse, tol)) is None:
+            raise
+        return Stability(value)
 
 
 def eigenvalues(
@@ -119,7 +126,8 @@ def eigenvalues(
         values = all_eigenvalues(sparse.matrix) - 1
         if not (sparse.may_repeat and (np.abs(values) < REPEATED).any()):
             return np.sort_complex(values)[::-1]
-    return np.sort_complex(_all(_LinearisedSweeps(graph, solution, flux)))[::-1]
+    sweeps = _LinearisedSweeps(graph, solution, flux)
+    return np.sort_complex(_all(sweeps, _dense(sweeps)))[::-1]
 
 
 def determinant(
@@ -135,6 +143,30 @@ def determinant(
     True
     """
     return float(np.prod(-eigenvalues(graph, solution, flux)).real)
+
+
+def _rightmost_of_matrix(sparse: MessageMatrix | None, tol: float) -> complex | None:
+    if sparse is None:
+        return None
+    value = rightmost_eigenvalue(sparse.matrix, tol) - 1
+    return None if sparse.may_repeat and abs(value) < REPEATED else value
+
+
+def _rightmost_of_sweeps(sweeps: "_LinearisedSweeps", tol: float) -> complex:
+    random = np.random.default_rng(0)
+    if sweeps.size > DENSE_ENTRIES:
+        noise = random.standard_normal(sweeps.size, sweeps.dtype)
+        value = rightmost(sweeps, noise, tol, is_rounded=True)
+        return complex(-1) if sweeps.tree_modes and value.real < -1 else value
+    matrix = _dense(sweeps)
+    rounding = 8 * np.finfo(sweeps.dtype).eps * random.standard_normal(matrix.shape)
+    value, moved = (
+        np.sort_complex(np.append(_all(sweeps, each), -np.inf))[-1]
+        for each in (matrix, matrix + rounding)
+    )
+    if not np.isclose(moved.real, value.real, rtol=0, atol=max(tol, SENSITIVE)):
+        raise SensitiveEigenvalueError
+    return complex(value)
 
 
 def _matrix_if_needed(
@@ -167,6 +199,10 @@ def _has_thin_parts(layout: Layout) -> bool:
     structure = layout.poset.structure
     in_chains = (np.diff(neighbours(structure).indptr) <= 2).sum()
     return bool(in_chains > 4 or layout.poset.diameter_bound**2 > 20 * structure.variables)
+
+
+def _has_long_chains(layout: Layout) -> bool:
+    return layout.poset.diameter_bound > LONGEST_CHAIN and _has_thin_parts(layout)
 
 
 def _without_trees(
@@ -309,14 +345,19 @@ def _least_flux(graph: RegionGraph, allowed: Field, flux: Field) -> Field:
     return least * jnp.where(error <= 10 * tolerance, 1, jnp.nan)
 
 
-def _all(sweeps: _LinearisedSweeps) -> np.ndarray:
+def _all(sweeps: _LinearisedSweeps, matrix: np.ndarray) -> np.ndarray:
+    return np.append(np.linalg.eigvals(matrix), np.zeros(sweeps.tree_modes, complex)) - 1
+
+
+def _dense(sweeps: _LinearisedSweeps) -> np.ndarray:
+    """1 + J, on the image of P."""
     if sweeps.size > MAX_DENSE_ENTRIES:
         raise ValueError(
             f"a flux on this graph has {sweeps.size} entries, and the limit for a dense matrix is"
             f" {MAX_DENSE_ENTRIES}; `stability` needs no matrix"
         )
     if sweeps.size == 0:
-        return np.zeros(0, complex)
+        return np.zeros((0, 0))
     projection, stepped = (
         np.array([sweeps(column, 1.0, count) for column in np.eye(sweeps.size)], float).T
         for count in (0, 1)
@@ -326,4 +367,4 @@ def _all(sweeps: _LinearisedSweeps) -> np.ndarray:
     # The singular values of a projection are 0, or at least 1.
     vectors, sizes, _ = np.linalg.svd(projection)
     basis = vectors[:, sizes > 0.5]
-    return np.append(np.linalg.eigvals(basis.T @ stepped @ basis), np.zeros(sweeps.tree_modes)) - 1
+    return basis.T @ stepped @ basis

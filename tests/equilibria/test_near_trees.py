@@ -6,6 +6,7 @@ from numpy.testing import assert_allclose
 
 import jaxpot as jp
 from jaxpot.equilibria.message_matrix import message_matrix
+from jaxpot.equilibria.sparse_spectrum import rightmost_eigenvalue
 
 eq = jp.equilibria
 
@@ -32,6 +33,25 @@ def test_a_grid_whose_couplings_are_a_comb_is_a_tree():
     edges = jp.lattice((14, 14))
     in_comb = (edges[:, 1] - edges[:, 0] == 14) | (edges[:, 1] < 14)
     assert growth(edges, 2.0 * in_comb) == -1
+
+
+def test_strong_fields_that_cut_a_grid_into_rows_leave_the_growth_of_the_rows():
+    rows, columns = np.divmod(np.arange(20 * 20), 20)
+    is_held = (rows % 2 == 0) | (columns % 19 == 0)
+    fields = np.where(is_held, np.where(rows % 4 == 0, 20.0, -20.0), 0)
+    scopes, states, energies = jp.ising(jp.lattice((20, 20)), 1.0, fields)
+    graph = jp.RegionGraph(scopes, states)
+    solution = jp.solve(graph, energies, solver=jp.Damped(), starts=1)
+    expected = rightmost_eigenvalue(message_matrix(graph, solution, "gbp").matrix, 1e-6).real - 1
+    assert_allclose(eq.stability(graph, solution).growth, expected, atol=1e-3)
+
+
+@pytest.mark.parametrize("length", [30, 100, 2000])
+def test_a_flux_given_as_a_function_on_a_chain_is_refused(length):
+    scopes, states, energies = jp.ising(jp.lattice(length), 2.0)
+    graph = jp.RegionGraph(scopes, states)
+    with pytest.raises(jp.ConvergenceError, match="nearly a tree"):
+        eq.stability(graph, jp.diffuse(graph, energies, 0), eq.gbp_flux)
 
 
 def test_a_long_tail_leaves_the_growth_of_plaquettes():
