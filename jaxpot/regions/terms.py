@@ -179,10 +179,11 @@ def _moves(layout: Layout) -> tuple[list[BulkMove], dict[int, tuple[np.ndarray, 
         axes = _axes(masks[start : start + len(scope)], poset.rank[scope])
         left = np.ones(len(scope), bool)
         for factors in _placed_alike(layout.block[region], axes, dense[layout.block[region]]):
-            move = _bulk(layout, group, factors, region, axes)
-            fills_block = move.regions is None and len(factors) == len(scope)
             is_large = poset.entries[region[factors]].sum() >= BULK_ENTRIES
-            if len(bulk) < BULK_MOVES and (fills_block or is_large):
+            if not is_large and len(factors) < len(scope):
+                continue
+            move = _bulk(layout, group, factors, region, axes)
+            if len(bulk) < BULK_MOVES and (is_large or move.regions is None):
                 bulk.append(move)
                 left[factors] = False
         if left.any():
