@@ -1,6 +1,7 @@
 """`solve`: sweep until the beliefs agree."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 
 import jax
@@ -31,10 +32,12 @@ from jaxpot.inference.solvers.iteration import Solver
 from jaxpot.inference.status import Status, first_failure, require_success
 from jaxpot.inference.sweeps.fastest import fastest_sweep
 from jaxpot.progress import bar
+from jaxpot.regions.blocks import FlatBlock
 from jaxpot.regions.graph import RegionGraph
 
-# With fewer entries in its messages than this, even the longest solve is over in a moment.
-LONG_SWEEP = 2**16
+# With fewer entries in its tables than this, even the longest solve is over in a moment. An entry
+# of a flat block takes as long as several of a dense one.
+LONG_SWEEP, FLAT_ENTRY = 2**16, 8
 _DEFAULT, _ON_A_TREE = Fallback(), Fallback(Damped())
 
 
@@ -103,12 +106,19 @@ def solve(
     # Inside the caller's `jit`, even an operation on constants is traced.
     if is_traced((arguments, opaque(inputs.beta))):
         return _solve_traced(*arguments, throw=throw)
-    if progress or sum(block.source.size for block in graph.operators.outer) >= LONG_SWEEP:
+    if progress or _cost_of_a_sweep(graph) >= LONG_SWEEP:
         with bar(None, " sweeps", progress) as shown:
             found = _solve_in_parts(*arguments, None, shown=None if shown.disable else shown)
     else:
         found = _solve_small(*arguments)
     return require_success(found, found.status) if throw else found
+
+
+def _cost_of_a_sweep(graph: RegionGraph) -> int:
+    return sum(
+        math.prod(block.shape) * (FLAT_ENTRY if isinstance(block, FlatBlock) else 1)
+        for block in graph.operators.blocks
+    )
 
 
 @functools.partial(across_devices, jit=True, static_argnames=["throw"])
@@ -133,8 +143,8 @@ def _steer(
     inputs: Inputs, settings: Settings, solver: Fallback, begun: Search | None, shown: tqdm | None
 ) -> Solution:
     """Start a search, or go on with one. Each part is compiled only once it is needed."""
-    scaled, problem, plan, first = prepare(inputs, settings)
-    search: Search = first if begun is None else begun
+    scaled, problem, plan, search = prepare(inputs, settings)
+    search: Search = search if begun is None else begun
 
     def report(steps: int) -> None:
         assert shown is not None
@@ -142,10 +152,13 @@ def _steer(
 
     while int(search.phase) != Phase.DONE:
         limits, reports = search.limits(problem), None if shown is None else report
-        run, is_handed_on = search.run, search.run.stalled and len(solver.solvers) > 1
-        run = run if is_handed_on else run_first(solver, limits, run, reports)
-        run = run_later(solver, limits, run, reports)
-        search = conclude(problem, plan, search._replace(run=run))
+        if not (search.run.stalled and len(solver.solvers) > 1):
+            search = search._replace(run=run_first(solver, limits, search.run, reports))
+        search = search._replace(run=run_later(solver, limits, search.run, reports))
+        search = conclude(problem, plan, search)
+    # The read-out takes the most memory, so all that it does not read goes first.
+    problem = plan = limits = None
+    search = search._replace(best=search.run)
     return _read_out(inputs, scaled, search, settings.max_steps, False)
 
 

@@ -1,6 +1,7 @@
 """Where each region's table lives: the split into blocks, and their index tables."""
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -60,6 +61,14 @@ class Layout:
             self.stride[regions] = 1 if flat else len(regions)
         self.sizes = np.array([poset.entries[plan.regions].sum() for plan in self.plans], int)
         self.levels = np.array([plan.level for plan in self.plans], int)
+
+    @functools.cached_property
+    def components(self) -> tuple[tuple[np.ndarray, ...], np.ndarray] | None:
+        """Each block's `poset.components`, and their sizes. `None` unless several have loops."""
+        if np.count_nonzero(self.poset.loops_by_component) < 2:
+            return None
+        numbers = self.poset.components
+        return tuple(numbers[plan.regions] for plan in self.plans), np.bincount(numbers)
 
     def places(self, regions: np.ndarray, entries: np.ndarray | int) -> np.ndarray:
         """Where these entries of these regions are, in the flattened tables of their blocks."""

@@ -116,6 +116,11 @@ class Poset:
         return pairs - regions + 1
 
     @functools.cached_property
+    def most_loops(self) -> int:
+        """The most independent cycles in one component."""
+        return int(self.loops_by_component.max(initial=0))
+
+    @functools.cached_property
     def diameter_bound(self) -> int:
         """At least the sweeps that a message needs to cross a forest, and at most twice that."""
         roots = np.unique(self.components, return_index=True)[1]

@@ -36,8 +36,21 @@ def test_float32_answers_from_one_percent_of_a_critical_point_and_is_never_wrong
         found = jp.solve(graph, jp.ising(edges, coupling, field).energies, throw=False)
         return jnp.where(found.converged, 2 * found.marginals[:, 0].mean() - 1, jnp.nan)
 
-    for temperature in 0.7, 0.97, 0.99, 0.998, 0.9999, 1.0001, 1.002, 1.01, 1.03, 1.5:
-        for field in 1e-6, 2e-5:
+    for temperature in (
+        0.7,
+        0.97,
+        0.99,
+        0.998,
+        0.9995,
+        0.9999,
+        1.0001,
+        1.001,
+        1.002,
+        1.01,
+        1.03,
+        1.5,
+    ):
+        for field in 1e-6, 1e-5, 2e-5:
             coupling = np.arctanh(1 / 5) / temperature
             near, far = (on_the_bethe_lattice(6, coupling, field * k) for k in (1, 1.001))
             value, slope = magnetisation(field, coupling)

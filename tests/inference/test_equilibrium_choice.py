@@ -53,6 +53,15 @@ def test_a_potts_scan_follows_the_better_phase_from_cold_and_warm_starts():
         assert_allclose([cold.log_partition, warm.log_partition], expected, atol=1e-4)
 
 
+def test_a_warm_scan_is_no_worse_than_a_cold_one_in_fields_that_no_state_satisfies():
+    graph, (pairs, _) = potts()
+    energies = [pairs, np.float32(np.random.default_rng(0).normal(0, 0.4, (16, 10)))]
+    warm = solve(graph, energies, 1.3)
+    for beta in np.arange(1.3, 1.6, 0.01).tolist():
+        warm = solve(graph, energies, beta, init=warm)
+        assert warm.log_partition >= solve(graph, energies, beta).log_partition - 1e-3
+
+
 def test_one_start_follows_a_metastable_phase():
     graph, energies = potts()
     disordered = solve(graph, energies, 1 / 0.65, starts=1)
@@ -138,6 +147,16 @@ def test_the_search_finds_a_state_that_is_the_best_for_every_factor(seed):
     order = jax.jit(lambda inputs, index: find_order(inputs, index, scale(*inputs), None))
     assert graph.terms.pack is not None
     assert order(inputs, graph.factor_index).log_weight == 0
+
+
+def test_fields_in_the_tables_of_pairs_make_no_coupling_strong():
+    graph = jp.RegionGraph([jp.lattice((4, 4), True)], 2)
+    is_weak = jax.jit(lambda x: find_order(x, graph.factor_index, scale(*x), None).is_weak)
+    fields = np.random.default_rng(0).normal(0, 3, (2, 32, 2))
+    # With four neighbours, the paramagnet is unstable above tanh J = 1/3.
+    for coupling in 0.3, -0.3, 0.35, -0.35:
+        tables = coupling * (1 - 2 * np.eye(2)) + fields[0, :, :, None] + fields[1, :, None, :]
+        assert is_weak(graph_inputs(graph, [tables], 1.0, None)) == (abs(coupling) < 1 / 3)
 
 
 @pytest.mark.thorough

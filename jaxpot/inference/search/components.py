@@ -22,12 +22,8 @@ class Components(NamedTuple):
 
 def components_of(graph: RegionGraph) -> Components | None:
     """`None` unless several have loops. On a mesh they are not told apart."""
-    if graph.mesh is not None or np.count_nonzero(graph.poset.loops_by_component) < 2:
-        return None
-    numbers = graph.poset.components
-    return Components(
-        tuple(numbers[plan.regions] for plan in graph.layout.plans), np.bincount(numbers)
-    )
+    found = graph.layout.components if graph.mesh is None else None
+    return found and Components(*found)
 
 
 def best_of_each(

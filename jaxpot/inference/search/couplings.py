@@ -30,6 +30,18 @@ def energy_ranges(terms: Terms, tables: Sequence[Array]) -> Float[Array, " facto
     return fusion_barrier(jnp.concatenate(ranges))
 
 
+def coupling_ranges(terms: Terms, tables: Sequence[Array], ranges: Array) -> Array:
+    """The `energy_ranges`, less what is only a field in the table of two binary variables."""
+    first = 0
+    for table in tables[: len(terms.unpacked)]:
+        if table.shape[:-1] == (2, 2):
+            coupling = jnp.abs(table[0, 0] + table[1, 1] - table[0, 1] - table[1, 0]) / 2
+            own = slice(first, first + len(coupling))
+            ranges = ranges.at[own].set(jnp.fmin(ranges[own], coupling))
+        first += table.shape[-1]
+    return ranges
+
+
 def are_weak(
     index: FactorIndex, ranges: Array, is_free: Bool[Array, " variable"]
 ) -> Bool[Array, ""]:

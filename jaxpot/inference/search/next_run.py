@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
 from jaxpot.inference.pytrees import tree_sum, tree_where
-from jaxpot.inference.search.starts import noise
+from jaxpot.inference.search.starts import LEANING, noise
 from jaxpot.inference.search.state import Phase, Plan, Search, least_tolerance
 from jaxpot.inference.solvers.convergence import Iterate, Problem
 from jaxpot.regions.operators import Slots
@@ -49,7 +49,7 @@ def set_up(
 
     jumps = is_start | (phase == Phase.PUSH)
     run = run._replace(
-        flux=_next_flux(problem, plan, run, phase, search.starts_made),
+        flux=_next_flux(problem, plan, search, run, phase),
         is_swept=~jumps,
         residual=jnp.where(jumps, jnp.inf, run.residual),
         previous_residual=jnp.full_like(run.residual, jnp.inf),
@@ -67,21 +67,23 @@ def set_up(
     )
 
 
-def _next_flux(
-    problem: Problem, plan: Plan, run: Iterate, phase: Array, starts_made: Array
-) -> Slots:
+def _next_flux(problem: Problem, plan: Plan, search: Search, run: Iterate, phase: Array) -> Slots:
     sweep, penalties, is_start = problem.sweep, plan.order.penalties, phase == Phase.ROUGH
+    starts_made = search.starts_made
 
     # The further starts are the ordered one, the plain one, and then random ones.
-    is_ordered, is_plain = starts_made == 1, (starts_made == 2) & plan.has_plain_start
-    ordering = jnp.where(is_ordered, plan.order.strength, jnp.where(is_plain, plan.perturb / 2, 0))
+    is_ordered, is_plain = starts_made == 1, (starts_made == 2) & plan.has_init
+    ordering = jnp.where(
+        is_ordered, plan.order.strength, jnp.where(is_plain, LEANING * plan.perturb, 0)
+    )
     disorder = jnp.where(is_ordered | is_plain, plan.perturb, RANDOM_START)
     random = sweep.encode(
         noise(sweep.operators, run.tol.dtype, jnp.where(is_plain, 0, starts_made))
     )
 
     # A push goes on the way that the run was going, so that it comes back from the other side.
-    push = jnp.where(phase == Phase.PUSH, 4 * plan.accuracy, 0)
+    side = jnp.where(search.estimate.pushes > 0, -1, 1)
+    push = jnp.where(phase == Phase.PUSH, 4 * side * plan.accuracy, 0)
     scale = jnp.maximum(4 * run.residual, jnp.finfo(run.tol.dtype).tiny)
     flow = tuple(jnp.clip(part / scale, -1, 1) for part in run.log_residual)
     weighted = map(jnp.multiply, sweep.variances(run.log_marginals), flow)

@@ -124,7 +124,7 @@ def _links(model: Model, widest_rest: int) -> _Links:
         strides = jnp.maximum(factors.strides[left], 1), jnp.maximum(factors.strides[right], 1)
         places = factors.size, factors.first, factors.step
         strength = jnp.where(factors.strides[right] > 0, take(model.strengths, factors.number), 0)
-        return jnp.broadcast_arrays(*ends, *strides, *places, strength)
+        return [*jnp.broadcast_arrays(*ends, *strides, *places, strength)]
 
     parts = [
         fields(factors, left, right)

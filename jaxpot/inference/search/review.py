@@ -1,15 +1,17 @@
 """What a finished run shows, and which run should follow it."""
 
+import functools
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxpot._backend import shard_map_compat
 from jaxpot._backend.barriers import fusion_barrier
+from jaxpot._errors import is_traced
 from jaxpot.inference.pytrees import tree_sum, tree_where
 from jaxpot.inference.search.components import best_of_each
+from jaxpot.inference.search.forwarding import jit_without_copies
 from jaxpot.inference.search.next_run import ROUGH_TOLERANCE, finest_tolerance, set_up
 from jaxpot.inference.search.state import Estimate, Phase, Plan, Search, least_tolerance
 from jaxpot.inference.solvers.convergence import SWEEPS_PER_CHECK, Iterate, Problem
@@ -26,30 +28,43 @@ ASSUMED_AMPLIFICATION = 400
 SLOWEST_KNOWN_RATE = 300
 # A run that converges within this many sweeps is far from any critical point.
 QUICK_SWEEPS = 40
+# A warm start from energies that differ by more than this tells nothing of other equilibria.
+LARGE_CHANGE = 1.0
 
 
-@jax.jit
 def conclude(problem: Problem, plan: Plan | None, search: Search) -> Search:
-    """Take in the run that has been made, and set up the next, unless it is `unfinished`."""
+    """Take in the run that has been made, and set up the next, unless it is `unfinished`.
+
+    Outside `jit`, the review is compiled only once it turns out to be needed.
+    """
+    ended, needs_review = _end(plan, search)
+    if plan is None:
+        return ended
+    review = functools.partial(_review, problem, plan, search)
+    if is_traced(needs_review):
+        return shard_map_compat.cond(needs_review, review, lambda: ended)
+    return review() if needs_review else ended
+
+
+@jit_without_copies
+def _end(plan: Plan | None, search: Search) -> tuple[Search, Bool[Array, ""]]:
+    """The search if this run is its last, and whether that is in doubt."""
     run = search.run
     ended = search._replace(
         phase=jnp.where(run.unfinished, search.phase, Phase.DONE),
         steps=search.steps + jnp.where(run.unfinished, 0, run.steps),
-        status=iteration_status(run.converged, run.residual),
+        status=iteration_status(run.converged, run.residual).astype(jnp.int32),
     )
     if plan is None:
-        return ended
+        return ended, jnp.array(False)
     error_bound = plan.degree * run.residual * _sweeps_to_rest(run)
     is_accurate = ~run.is_accelerated & (error_bound < plan.accuracy / 4)
     is_final = jnp.where(
         run.converged,
         plan.order.is_weak & (plan.starts == 1) & is_accurate,
-        ~(plan.tries_after_failure & jnp.isfinite(run.residual)),
+        ~((plan.asked_starts > 1) & jnp.isfinite(run.residual)),
     )
-    needs_no_review = run.unfinished | ((search.phase == Phase.FIRST) & is_final)
-    return shard_map_compat.cond(
-        needs_no_review, lambda: ended, lambda: _review(problem, plan, search)
-    )
+    return ended, ~run.unfinished & ~((search.phase == Phase.FIRST) & is_final)
 
 
 class _Outcome(NamedTuple):
@@ -69,6 +84,7 @@ class _Outcome(NamedTuple):
     rounding: Float[Array, ""]
 
 
+@jit_without_copies
 def _review(problem: Problem, plan: Plan, search: Search) -> Search:
     if plan.components is not None:
         compares = (search.phase == Phase.FINISH) & jnp.isfinite(search.estimate.log_partition)
@@ -78,7 +94,8 @@ def _review(problem: Problem, plan: Plan, search: Search) -> Search:
     # If two runs disagree at the least tolerance, nothing more can be done.
     is_unresolved = _push_disagrees(plan, search, outcome) & _is_at_floor(search.best)
     search = _update_best(plan, search, outcome)
-    log_partition, error = search.estimate[:2]
+    log_partition = search.estimate.log_partition
+    error = jnp.maximum(search.estimate.error, search.estimate.least_error)
     is_metastable = log_partition < plan.order.log_weight - outcome.rounding
     phase = _next_phase(problem, plan, search, outcome, is_metastable)
     phase = fusion_barrier(jnp.where(is_unresolved, Phase.DONE, phase))
@@ -86,7 +103,7 @@ def _review(problem: Problem, plan: Plan, search: Search) -> Search:
     status = jnp.where(is_metastable & (plan.starts > 1), Status.METASTABLE, Status.CONVERGED)
     status = jnp.where(error > plan.accuracy, Status.ILL_CONDITIONED, status)
     status = jnp.where(jnp.isfinite(log_partition), status, Status.OUT_OF_STEPS)
-    search = search._replace(steps=search.steps + search.run.steps, status=status)
+    search = search._replace(steps=search.steps + search.run.steps, status=status.astype(jnp.int32))
     return set_up(problem, plan, search, phase, is_metastable | ~jnp.isfinite(log_partition))
 
 
@@ -112,8 +129,21 @@ def _measure(problem: Problem, plan: Plan, search: Search) -> _Outcome:
     # Rounding may stop a check short of its small tolerance, and yet near enough to compare.
     is_near = run.residual <= jnp.maximum(best.residual, plan.accuracy / 100)
     distance = sweep.residual(best.log_marginals, run.log_marginals)
+    # How far a polish has moved the beliefs shows how much they amplify a residual, or rounding.
+    is_polished = (search.phase == Phase.POLISH) & (distance < SAME_EQUILIBRIUM)
+    amplification = jnp.where(is_polished, distance / jnp.maximum(best.residual, run.tol), 0)
+    is_steep = is_polished & (amplification * run.tol < plan.accuracy / 16)
+    estimate = Estimate(
+        beliefs.log_partition,
+        error,
+        tolerance,
+        is_rate_known,
+        least_error=2 * amplification * least_tolerance(run.tol),
+        is_flat=(run.is_accelerated | _is_at_floor(run)) & ~is_steep,
+        pushes=jnp.int32(0),
+    )
     return _Outcome(
-        Estimate(beliefs.log_partition, error, tolerance, is_rate_known),
+        estimate,
         converged=run.converged | ((search.phase >= Phase.POLISH) & is_near),
         distance=jnp.where(jnp.isfinite(old.log_partition), distance, 1),
         gain=beliefs.log_partition - old.log_partition,
@@ -152,9 +182,14 @@ def _push_measures_error(search: Search, outcome: _Outcome) -> Bool[Array, ""]:
     return (search.phase == Phase.PUSH) & outcome.converged & (outcome.gain >= -outcome.rounding)
 
 
+def _error_shown(search: Search, outcome: _Outcome) -> Float[Array, ""]:
+    """Two runs that stop at random in a range may well be nearer than its width."""
+    return jnp.where(search.estimate.is_flat, 2, 1) * outcome.distance
+
+
 def _push_disagrees(plan: Plan, search: Search, outcome: _Outcome) -> Bool[Array, ""]:
     allowed = jnp.where(_is_at_floor(search.best), plan.accuracy, plan.accuracy / 2)
-    return _push_measures_error(search, outcome) & (outcome.distance > allowed)
+    return _push_measures_error(search, outcome) & (_error_shown(search, outcome) > allowed)
 
 
 def _start_confirms(plan: Plan, search: Search, outcome: _Outcome) -> Bool[Array, ""]:
@@ -171,6 +206,16 @@ def _is_disordered(plan: Plan, search: Search, outcome: _Outcome) -> Bool[Array,
     return is_quick & plan.order.is_frustrated & (entropy > plan.order.most_entropy / 2)
 
 
+def _is_familiar(plan: Plan, estimate: Estimate) -> Bool[Array, ""]:
+    """Whether an earlier search serves for this warm start too, as it must in training.
+
+    It does not if the known state is nearly as good, since its phase may have become the better.
+    """
+    entropy = estimate.log_partition - plan.order.log_weight
+    is_similar = (plan.change < LARGE_CHANGE) & plan.order.is_frustrated
+    return is_similar & (entropy >= plan.order.most_entropy / 4)
+
+
 def _update_best(plan: Plan, search: Search, outcome: _Outcome) -> Search:
     run, best, phase = search.run, search.best, search.phase
     old, new = search.estimate, outcome.estimate
@@ -180,17 +225,21 @@ def _update_best(plan: Plan, search: Search, outcome: _Outcome) -> Search:
     )
     replaces = fusion_barrier(replaces)
 
-    keeps_trust = continues & (old.is_trusted | _is_disordered(plan, search, outcome))
-    gains_trust = (phase == Phase.PUSH) | _start_confirms(plan, search, outcome)
+    is_alone = _is_disordered(plan, search, outcome) | (
+        (phase == Phase.FIRST) & _is_familiar(plan, new)
+    )
+    keeps_trust = continues & (old.is_trusted | is_alone)
+    pushes = old.pushes + (phase == Phase.PUSH).astype(jnp.int32)
+    is_tested = pushes > old.is_flat.astype(jnp.int32)
+    gains_trust = is_tested | _start_confirms(plan, search, outcome)
     estimate = tree_where(
         replaces,
         new._replace(is_trusted=new.is_trusted & keeps_trust),
-        old._replace(is_trusted=old.is_trusted | gains_trust),
+        old._replace(is_trusted=old.is_trusted | gains_trust, pushes=pushes),
     )
     residual = jnp.maximum(run.residual, best.residual)
-    measured = estimate._replace(
-        error=outcome.distance, tolerance=_tolerance(plan, run, residual, outcome.distance)
-    )
+    error = jnp.maximum(_error_shown(search, outcome), jnp.where(old.pushes > 0, old.error, 0))
+    measured = estimate._replace(error=error, tolerance=_tolerance(plan, run, residual, error))
     estimate = tree_where(_push_measures_error(search, outcome), measured, estimate)
 
     best = tree_where(replaces | (phase == Phase.FIRST), run, best)
@@ -209,7 +258,7 @@ def _next_phase(
     may_win |= plan.components is not None
     is_new = outcome.converged & ~_is_same_equilibrium(plan, search, outcome)
     leaves_a_saddle = (phase == Phase.PUSH) & ~outcome.converged & (outcome.gain > outcome.rounding)
-    is_doubtful = ~estimate.is_trusted & ~plan.is_familiar
+    is_doubtful = ~estimate.is_trusted & ~_is_familiar(plan, estimate)
     needs_start = (phase <= Phase.FINISH) & (plan.needs_every_start | is_doubtful)
 
     exists = jnp.isfinite(estimate.log_partition)
@@ -227,7 +276,7 @@ def _next_phase(
         Phase.POLISH: exists & needs_polish & ~_is_at_floor(best),
         Phase.PUSH: exists & plan.may_push & ~estimate.is_trusted & ~is_exact,
     }
-    following = jnp.asarray(Phase.DONE)
+    following = jnp.int32(Phase.DONE)
     for each, applies in reversed(in_order_of_priority.items()):
         following = jnp.where(applies, each, following)
     return following

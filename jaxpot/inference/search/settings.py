@@ -16,7 +16,8 @@ from jaxpot.inference.inputs import Inputs, check_setting, checked_state
 from jaxpot.inference.scaling import ScaledEnergies, scale
 from jaxpot.inference.search import starts as starting
 from jaxpot.inference.search.components import Components, components_of
-from jaxpot.inference.search.starts import WarmStart
+from jaxpot.inference.search.forwarding import jit_without_copies
+from jaxpot.inference.search.starts import Order, WarmStart
 from jaxpot.inference.search.state import Plan, Search, least_tolerance
 from jaxpot.inference.solution import Solution
 from jaxpot.inference.solvers.convergence import Iterate, Problem, default_tolerance
@@ -30,10 +31,10 @@ from jaxpot.regions.operators import Slots
 MOST_STARTS = 2**16
 # The error of a marginal may be this many times the tolerance, and so may rounding raise that.
 ERROR_PER_TOLERANCE = 100
-# A warm start from energies that differ by more than this tells nothing of other equilibria.
-LARGE_CHANGE = 1.0
 # Sweeps in which a damped message reaches its value, to rounding.
 SETTLING = 40
+
+_scale = jax.jit(scale)
 
 
 class Loops(NamedTuple):
@@ -108,7 +109,7 @@ def checked_settings(
     check_setting("perturb", perturb)
     if poset.is_forest:
         return Settings(warm, tolerances, max_steps, step_sizes, poset.diameter_bound, None)
-    has_one_equilibrium = two_level and bool(poset.loops_by_component.max(initial=0) <= 1)
+    has_one_equilibrium = two_level and poset.most_loops <= 1
     if not starts and (has_one_equilibrium or (not is_traced(perturb) and not np.any(perturb))):
         starts = 1
     loops = Loops(
@@ -124,30 +125,45 @@ def checked_settings(
     return Settings(warm, tolerances, max_steps, step_sizes, 0, loops)
 
 
-@jax.jit
 def prepare(
     inputs: Inputs, settings: Settings
 ) -> tuple[ScaledEnergies, Problem, Plan | None, Search]:
-    operators, dtype, scaled = inputs.operators, inputs.beta.dtype, scale(*inputs)
-    inputs, settings, frozen = lax.stop_gradient((inputs, settings, scaled))
+    scaled = frozen = _scale(*inputs)
+    if is_traced((inputs, settings)):
+        inputs, settings, frozen = lax.stop_gradient((inputs, settings, scaled))
+    order = None
+    if (loops := settings.loops) is not None:
+        known = None if loops.known_state is None else _padded(loops.known_state, inputs)
+        if loops.factors is None:
+            order = starting.assume_order(inputs, frozen, known)
+        else:
+            order = starting.find_order(inputs, loops.factors, frozen, known)
+    return scaled._replace(factor_tables=[]), *_begin(inputs, settings, frozen, order)
+
+
+@jit_without_copies
+def _begin(
+    inputs: Inputs, settings: Settings, frozen: ScaledEnergies, order: Order | None
+) -> tuple[Problem, Plan | None, Search]:
+    operators, dtype = inputs.operators, inputs.beta.dtype
     first_step, safe_step = (jnp.asarray(step, dtype) for step in settings.step_sizes)
     tolerances = jnp.array(settings.tolerances, dtype)
     sweep = fastest_sweep(operators, factor_weights(operators, frozen))
     start, change = _given_start(inputs, settings, frozen)
 
     plan, tol, is_trusted = None, _first_tolerance(tolerances[0], settings.warm), jnp.array(True)
-    if settings.loops is not None:
-        plan = _plan(inputs, settings.loops, frozen, tolerances[0], change)
-        order = plan.order
+    if settings.loops is not None and order is not None:
+        plan = _plan(settings.loops, order, tolerances[0], change)
         # The old equilibrium may have become a saddle. A push in proportion to the change leaves
         # it, and dies away together with the change if it has not.
         size = jnp.minimum(plan.perturb, change / 10)
         size = jnp.where(settings.loops.has_one_equilibrium, 0, size)
-        # Noise alone would break a large ferromagnet into domains, and could overrule a weak field.
         parts = zip(start, starting.noise(operators, dtype), order.penalties, strict=True)
-        start = tuple(flux + size * (noise + penalty / 2) for flux, noise, penalty in parts)
+        start = tuple(
+            flux + size * (noise + starting.LEANING * penalty) for flux, noise, penalty in parts
+        )
         plan = plan._replace(order=order._replace(penalties=sweep.encode(order.penalties)))
-        is_trusted = order.is_weak | plan.is_familiar
+        is_trusted = order.is_weak
 
     tree_steps = jnp.asarray(settings.tree_steps, dtype)
     damped_steps = jnp.where(
@@ -164,9 +180,8 @@ def prepare(
         exact_steps=jnp.where(safe_step == 1, tree_steps, damped_steps),
         may_fade=frozen.has_zeros | (not operators.two_level),
     )
-    run = Iterate.at(sweep.encode(start), first_step, tol, failed=scaled.status != Status.CONVERGED)
-    prepared = problem, plan, Search.begin(problem, run, is_trusted)
-    return scaled._replace(factor_tables=[]), *varying_like(inputs.beta, prepared)
+    run = Iterate.at(sweep.encode(start), first_step, tol, failed=frozen.status != Status.CONVERGED)
+    return varying_like(inputs.beta, (problem, plan, Search.begin(problem, run, is_trusted)))
 
 
 def _first_tolerance(tol: Array, warm: WarmStart | None) -> Array:
@@ -188,12 +203,7 @@ def _given_start(inputs: Inputs, settings: Settings, scaled: ScaledEnergies) -> 
     return tuple(starting.ordering_strength(scaled) * part for part in penalties), unrelated
 
 
-def _plan(inputs: Inputs, loops: Loops, scaled: ScaledEnergies, tol: Array, change: Array) -> Plan:
-    known = None if loops.known_state is None else _padded(loops.known_state, inputs)
-    if loops.factors is None:
-        order = starting.assume_order(inputs, scaled, known)
-    else:
-        order = starting.find_order(inputs, loops.factors, scaled, known)
+def _plan(loops: Loops, order: Order, tol: Array, change: Array) -> Plan:
     has_init = jnp.isfinite(change) | (loops.first_state is not None)
     asked, perturb = jnp.int32(loops.starts), jnp.asarray(loops.perturb, tol.dtype)
     is_enough = order.is_weak | (perturb == 0)
@@ -203,11 +213,9 @@ def _plan(inputs: Inputs, loops: Loops, scaled: ScaledEnergies, tol: Array, chan
         order,
         loops.components,
         starts=jnp.where(asked > 0, asked, usual),
-        needs_every_start=(asked > 0) | ~order.is_frustrated,
-        # In training, the search of the first solve serves for the warm ones that follow.
-        is_familiar=(change < LARGE_CHANGE) & order.is_frustrated,
-        tries_after_failure=asked > 1,
-        has_plain_start=has_init,
+        asked_starts=asked,
+        has_init=has_init,
+        change=change,
         perturb=perturb,
         accuracy=accuracy,
         may_push=(perturb > 0) & (accuracy < 0.02),

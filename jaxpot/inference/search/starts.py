@@ -1,5 +1,6 @@
 """The fluxes that a solve starts from."""
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -10,10 +11,12 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxpot._backend.barriers import opaque
 from jaxpot._backend.unrolling import cond_on_any
+from jaxpot._errors import is_traced
 from jaxpot.inference.inputs import Inputs
 from jaxpot.inference.pytrees import tree_max, tree_where
 from jaxpot.inference.scaling import ScaledEnergies, is_forbidden
-from jaxpot.inference.search.couplings import are_weak, energy_ranges
+from jaxpot.inference.search.couplings import are_weak, coupling_ranges, energy_ranges
+from jaxpot.inference.search.forwarding import jit_without_copies
 from jaxpot.inference.search.ordered_state import Model, ordered_state
 from jaxpot.inference.solution import Solution
 from jaxpot.inference.sweeps.sweep import largest_move
@@ -23,6 +26,9 @@ from jaxpot.regions.operators import Operators, Slots, Tables, join
 
 # An earlier flux is dropped if it is this many times what one sweep can undo.
 STALE = 16
+# The usual first start is noise, plus this multiple of the penalties. Noise alone would break a
+# large ferromagnet into domains, and could overrule a weak field.
+LEANING = 0.5
 
 
 class WarmStart(NamedTuple):
@@ -89,32 +95,66 @@ def find_order(
     scaled: ScaledEnergies,
     known: Int[Array, " variable"] | None,
 ) -> Order:
-    """The better of the `known` state, if there is one, and that of a spanning forest."""
+    """The better of the `known` state, if there is one, and that of a spanning forest.
+
+    Outside `jit`, the search is compiled only once it turns out to be needed.
+    """
+    weak, ranges = _bound_couplings(inputs, index, scaled)
+    search = functools.partial(_search_order, inputs, index, scaled, known, weak, ranges)
+    if is_traced(weak.is_weak):
+        return cond_on_any(~weak.is_weak, search, lambda: weak)
+    return weak if weak.is_weak else search()
+
+
+@jax.jit
+def _bound_couplings(
+    inputs: Inputs, index: FactorIndex, scaled: ScaledEnergies
+) -> tuple[Order, Float[Array, " factor"]]:
+    """What is known with no search, and the range of each factor's energies."""
     index, dtype = opaque(index), scaled.largest.dtype
-    observed = jnp.full_like(index.states, -1) if inputs.evidence is None else inputs.evidence
-    observed = jnp.clip(observed, -1, index.states - 1)
+    is_free = _observed(inputs, index) < 0
     ranges = energy_ranges(inputs.terms, scaled.factor_tables)
-    is_weak = are_weak(index, ranges, observed < 0)
+    is_weak = are_weak(index, coupling_ranges(inputs.terms, scaled.factor_tables, ranges), is_free)
     nothing = inputs.operators.zero_slots(dtype), jnp.full((), -jnp.inf, dtype), jnp.array(True)
-
-    def search() -> tuple[Slots, Array, Array]:
-        strengths = jnp.minimum(ranges, 1 + scaled.largest)
-        model = Model(index, join(scaled.factor_tables), strengths, observed)
-        states = ordered_state(model, inputs.terms.shapes[-1][0])[None]
-        if known is not None:
-            given = jnp.where(observed < 0, jnp.clip(known, 0, index.states - 1), observed)
-            states = jnp.concatenate([given[None], states])
-        energies = model.energies(states)
-        totals = jnp.sum(energies, axis=1)
-        best = jnp.where(totals[0] < totals[-1], 0, len(totals) - 1)
-        found = penalties(inputs, states[best]), -totals[best], model.is_frustrated(energies[best])
-        return tree_where(is_weak, nothing, found)
-
-    most_entropy = jnp.sum(jnp.log(jnp.where(observed < 0, index.states, 1).astype(dtype)))
-    found = cond_on_any(~is_weak, search, lambda: nothing)
-    return Order(is_weak, *found, ordering_strength(scaled), most_entropy)
+    most_entropy = jnp.sum(jnp.log(jnp.where(is_free, index.states, 1).astype(dtype)))
+    return Order(is_weak, *nothing, ordering_strength(scaled), most_entropy), ranges
 
 
+@jit_without_copies
+def _search_order(
+    inputs: Inputs,
+    index: FactorIndex,
+    scaled: ScaledEnergies,
+    known: Int[Array, " variable"] | None,
+    weak: Order,
+    ranges: Float[Array, " factor"],
+) -> Order:
+    index = opaque(index)
+    observed, strengths = _observed(inputs, index), jnp.minimum(ranges, 1 + scaled.largest)
+    model = Model(index, join(scaled.factor_tables), strengths, observed)
+    states = ordered_state(model, inputs.terms.shapes[-1][0])[None]
+    if known is not None:
+        given = jnp.where(observed < 0, jnp.clip(known, 0, index.states - 1), observed)
+        states = jnp.concatenate([given[None], states])
+    energies = model.energies(states)
+    totals = jnp.sum(energies, axis=1)
+    best = jnp.where(totals[0] < totals[-1], 0, len(totals) - 1)
+    found = weak._replace(
+        penalties=penalties(inputs, states[best]),
+        log_weight=-totals[best],
+        is_frustrated=model.is_frustrated(energies[best]),
+    )
+    # Under `vmap`, the search runs for every member if one needs it.
+    return tree_where(weak.is_weak, weak, found)
+
+
+def _observed(inputs: Inputs, index: FactorIndex) -> Int[Array, " variable"]:
+    if inputs.evidence is None:
+        return jnp.full_like(index.states, -1)
+    return jnp.clip(inputs.evidence, -1, index.states - 1)
+
+
+@jax.jit
 def assume_order(
     inputs: Inputs, scaled: ScaledEnergies, known: Int[Array, " variable"] | None
 ) -> Order:

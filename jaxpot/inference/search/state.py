@@ -34,10 +34,9 @@ class Plan(NamedTuple):
     Attributes:
         order: with its `penalties` in the sweep's encoding.
         starts: how many to make, at most.
-        needs_every_start: false if those after the first are made only when it looks doubtful.
-        is_familiar: whether the first start is a solution of nearly the same, frustrated, model.
-        tries_after_failure: whether they are made even if the first run does not converge.
-        has_plain_start: whether the third start is the usual first one, and not a random one.
+        asked_starts: how many the caller asked for, or 0.
+        has_init: whether the caller gave the first start. The usual one is then the third.
+        change: how far the energies are from those of a warm start, or inf.
         accuracy: the largest error of a marginal to accept.
         may_push: false if a saddle is wanted, which a push would leave.
         degree: the most messages that reach a region.
@@ -46,14 +45,18 @@ class Plan(NamedTuple):
     order: Order
     components: Components | None
     starts: Int[Array, ""]
-    needs_every_start: Bool[Array, ""]
-    is_familiar: Bool[Array, ""]
-    tries_after_failure: Bool[Array, ""]
-    has_plain_start: Bool[Array, ""]
+    asked_starts: Int[Array, ""]
+    has_init: Bool[Array, ""]
+    change: Float[Array, ""]
     perturb: Float[Array, ""]
     accuracy: Float[Array, ""]
     may_push: Bool[Array, ""]
     degree: Float[Array, ""]
+
+    @property
+    def needs_every_start(self) -> Bool[Array, ""]:
+        """Otherwise, those after the first are made only when it looks doubtful."""
+        return (self.asked_starts > 0) | ~self.order.is_frustrated
 
 
 class Estimate(NamedTuple):
@@ -63,12 +66,19 @@ class Estimate(NamedTuple):
         error: of its marginals.
         tolerance: one that gives the accuracy, for a warm start to inherit.
         is_trusted: whether `error` needs no push to confirm it.
+        least_error: what rounding may add unseen, alike in every run.
+        is_flat: whether the beliefs may have stopped on either side of a wide range in which they
+            agree. Then a push is repeated from the other side.
+        pushes: how many have been made from there.
     """
 
     log_partition: Float[Array, ""]
     error: Float[Array, ""]
     tolerance: Float[Array, ""]
     is_trusted: Bool[Array, ""]
+    least_error: Float[Array, ""]
+    is_flat: Bool[Array, ""]
+    pushes: Int[Array, ""]
 
 
 class Search(NamedTuple):
@@ -86,17 +96,20 @@ class Search(NamedTuple):
 
     @staticmethod
     def begin(problem: Problem, run: Iterate, is_trusted: Bool[Array, ""]) -> "Search":
-        nothing = jnp.full_like(run.tol, -jnp.inf)
+        nothing, zero = jnp.full_like(run.tol, -jnp.inf), jnp.zeros_like(run.tol)
+        estimate = Estimate(
+            nothing, zero, run.tol, is_trusted, zero, is_flat=jnp.array(False), pushes=jnp.int32(0)
+        )
         return Search(
             run,
             problem.max_steps,
             problem.tolerances.at[0].set(run.tol),
-            phase=jnp.asarray(Phase.FIRST),
+            phase=jnp.int32(Phase.FIRST),
             best=run,
-            estimate=Estimate(nothing, jnp.zeros_like(run.tol), run.tol, is_trusted),
+            estimate=estimate,
             starts_made=jnp.int32(1),
             steps=jnp.int32(0),
-            status=jnp.asarray(Status.CONVERGED),
+            status=jnp.int32(Status.CONVERGED),
         )
 
     def limits(self, problem: Problem) -> Problem:

@@ -75,6 +75,7 @@ class Iterate(NamedTuple):
     def at(flux: Slots, step_size: Array, tol: Array, failed: Bool[Array, ""]) -> "Iterate":
         zeros, no = tuple(map(jnp.zeros_like, flux)), jnp.array(False)
         unknown, steps = jnp.full_like(tol, jnp.inf), jnp.int32(0)
+        failed = jnp.asarray(failed, bool)  # With a weak type, what reads it would compile twice.
         return Iterate(
             flux, zeros, zeros, no, unknown, unknown, steps, step_size, tol, no, failed, no, no
         )
