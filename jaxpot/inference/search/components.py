@@ -1,16 +1,16 @@
 """Parts of a model that share no factor, each of which has its own best equilibrium."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from jaxpot.inference.solvers.convergence import Iterate, Problem
-from jaxpot.inference.sweeps.sweep import rounding_errors
+from jaxpot.inference.solvers.convergence import Iterate
 from jaxpot.regions.graph import RegionGraph
 from jaxpot.regions.indexing import add_at, take
-from jaxpot.regions.operators import Slots, join
+from jaxpot.regions.operators import Operators, Slots, join
 
 
 class Components(NamedTuple):
@@ -26,25 +26,26 @@ def components_of(graph: RegionGraph) -> Components | None:
     return found and Components(*found)
 
 
+def sum_by_component(components: Components, terms: Sequence[Array]) -> Float[Array, " component"]:
+    """From a number for each region of each block."""
+    numbers, joined = join(list(map(jnp.asarray, components.of_region))), join(terms)
+    return add_at(jnp.zeros(np.shape(components.sizes), joined.dtype), numbers, joined)
+
+
 def best_of_each(
-    problem: Problem, components: Components, run: Iterate, best: Iterate, applies: Bool[Array, ""]
+    operators: Operators,
+    components: Components,
+    run: Iterate,
+    best: Iterate,
+    is_worse: Bool[Array, " component"],
 ) -> Iterate:
-    """If this `applies`, give `run` the messages of `best` in each component where it is worse."""
-    sweep, numbers = problem.sweep, list(map(jnp.asarray, components.of_region))
-
-    def by_component(terms: Array) -> Float[Array, " component"]:
-        return add_at(jnp.zeros(np.shape(components.sizes), terms.dtype), join(numbers), terms)
-
-    new, old = (
-        join(sweep.beliefs(problem.potential, each.flux).log_partitions) for each in (run, best)
-    )
-    rounding = by_component(rounding_errors(new))
-    is_worse = applies & (by_component(new - old) < -rounding)
+    """Give `run` the messages of `best` in each component where it `is_worse`."""
+    numbers = list(map(jnp.asarray, components.of_region))
 
     def mix(ours: Slots, theirs: Slots) -> Slots:
-        return sweep.operators.each_outer(
+        return operators.each_outer(
             lambda block, number, x, y: jnp.where(block.on_slots(take(is_worse, number)), y, x),
-            numbers[sweep.operators.first_outer :],
+            numbers[operators.first_outer :],
             ours,
             theirs,
         )

@@ -10,7 +10,7 @@ from jaxpot._backend import shard_map_compat
 from jaxpot._backend.barriers import fusion_barrier
 from jaxpot._errors import is_traced
 from jaxpot.inference.pytrees import tree_sum, tree_where
-from jaxpot.inference.search.components import best_of_each
+from jaxpot.inference.search.components import best_of_each, sum_by_component
 from jaxpot.inference.search.forwarding import jit_without_copies
 from jaxpot.inference.search.next_run import ROUGH_TOLERANCE, finest_tolerance, set_up
 from jaxpot.inference.search.state import Estimate, Phase, Plan, Search, least_tolerance
@@ -86,11 +86,9 @@ class _Outcome(NamedTuple):
 
 @jit_without_copies
 def _review(problem: Problem, plan: Plan, search: Search) -> Search:
-    if plan.components is not None:
-        compares = (search.phase == Phase.FINISH) & jnp.isfinite(search.estimate.log_partition)
-        run = best_of_each(problem, plan.components, search.run, search.best, compares)
-        search = search._replace(run=run)
-    outcome = fusion_barrier(_measure(problem, plan, search))
+    run, estimate, rounding = _measure(problem, plan, search)
+    search = search._replace(run=run)
+    outcome = fusion_barrier(_compare(problem, plan, search, estimate, rounding))
     # If two runs disagree at the least tolerance, nothing more can be done.
     is_unresolved = _push_disagrees(plan, search, outcome) & _is_at_floor(search.best)
     search = _update_best(plan, search, outcome)
@@ -114,40 +112,64 @@ def _sweeps_to_rest(run: Iterate) -> Float[Array, ""]:
     return jnp.where(rate > 0, jnp.clip(1 / rate, 2, 1000), 100)
 
 
-def _measure(problem: Problem, plan: Plan, search: Search) -> _Outcome:
-    """One more sweep gives the speed of the beliefs, and ln Z, which that sweep hardly changes."""
+def _measure(
+    problem: Problem, plan: Plan, search: Search
+) -> tuple[Iterate, Estimate, Float[Array, ""]]:
+    """The run with the best of each component, its estimate, and the rounding error of ln Z.
+
+    One more sweep gives the speed of the beliefs, and ln Z, which that sweep hardly changes.
+    """
     sweep, run, best, old = problem.sweep, search.run, search.best, search.estimate
     flux = advance(
         sweep.operators, run.flux, run.log_residual, run.step_size, problem.largest_energy
     )
     beliefs = sweep.beliefs(problem.potential, flux)
     error = sweep.residual(run.log_below, beliefs.log_below) * _sweeps_to_rest(run)
+    log_partition, parts = beliefs.log_partition, None
+    roundings = tuple(map(rounding_errors, beliefs.log_partitions))
+    if plan.components is not None and old.by_component is not None:
+        parts = sum_by_component(plan.components, beliefs.log_partitions)
+        loss = jnp.where(search.phase == Phase.FINISH, old.by_component - parts, 0)
+        is_worse = loss > sum_by_component(plan.components, roundings)
+        run = best_of_each(sweep.operators, plan.components, run, best, is_worse)
+        parts = jnp.where(is_worse, old.by_component, parts)
+        log_partition += jnp.sum(jnp.where(is_worse, loss, 0))
+        error = jnp.where(is_worse.any(), jnp.maximum(error, old.error), error)
     error = jnp.where(run.is_accelerated, ASSUMED_AMPLIFICATION * run.residual, error)
     has_rate = jnp.isfinite(run.previous_residual)
     tolerance = jnp.where(has_rate, _tolerance(plan, run, run.residual, error), old.tolerance)
     is_rate_known = ~run.is_accelerated & (_sweeps_to_rest(run) < SLOWEST_KNOWN_RATE)
-    # Rounding may stop a check short of its small tolerance, and yet near enough to compare.
-    is_near = run.residual <= jnp.maximum(best.residual, plan.accuracy / 100)
-    distance = sweep.residual(best.log_marginals, run.log_marginals)
+    estimate = old._replace(
+        log_partition=log_partition,
+        by_component=parts,
+        error=error,
+        tolerance=tolerance,
+        is_trusted=is_rate_known,
+        pushes=jnp.int32(0),
+    )
+    return run, estimate, tree_sum(roundings)
+
+
+def _compare(
+    problem: Problem, plan: Plan, search: Search, estimate: Estimate, rounding: Array
+) -> _Outcome:
+    run, best, old = search.run, search.best, search.estimate
+    distance = problem.sweep.residual(best.log_marginals, run.log_marginals)
     # How far a polish has moved the beliefs shows how much they amplify a residual, or rounding.
     is_polished = (search.phase == Phase.POLISH) & (distance < SAME_EQUILIBRIUM)
     amplification = jnp.where(is_polished, distance / jnp.maximum(best.residual, run.tol), 0)
     is_steep = is_polished & (amplification * run.tol < plan.accuracy / 16)
-    estimate = Estimate(
-        beliefs.log_partition,
-        error,
-        tolerance,
-        is_rate_known,
-        least_error=2 * amplification * least_tolerance(run.tol),
-        is_flat=(run.is_accelerated | _is_at_floor(run)) & ~is_steep,
-        pushes=jnp.int32(0),
-    )
+    # Rounding may stop a check short of its small tolerance, and yet near enough to compare.
+    is_near = run.residual <= jnp.maximum(best.residual, plan.accuracy / 100)
     return _Outcome(
-        estimate,
+        estimate._replace(
+            least_error=2 * amplification * least_tolerance(run.tol),
+            is_flat=(run.is_accelerated | _is_at_floor(run)) & ~is_steep,
+        ),
         converged=run.converged | ((search.phase >= Phase.POLISH) & is_near),
         distance=jnp.where(jnp.isfinite(old.log_partition), distance, 1),
-        gain=beliefs.log_partition - old.log_partition,
-        rounding=tree_sum(map(rounding_errors, beliefs.log_partitions)),
+        gain=estimate.log_partition - old.log_partition,
+        rounding=rounding,
     )
 
 

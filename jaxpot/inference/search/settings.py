@@ -151,7 +151,7 @@ def _begin(
     sweep = fastest_sweep(operators, factor_weights(operators, frozen))
     start, change = _given_start(inputs, settings, frozen)
 
-    plan, tol, is_trusted = None, _first_tolerance(tolerances[0], settings.warm), jnp.array(True)
+    plan, tol = None, _first_tolerance(tolerances[0], settings.warm)
     if settings.loops is not None and order is not None:
         plan = _plan(settings.loops, order, tolerances[0], change)
         # The old equilibrium may have become a saddle. A push in proportion to the change leaves
@@ -163,7 +163,6 @@ def _begin(
             flux + size * (noise + starting.LEANING * penalty) for flux, noise, penalty in parts
         )
         plan = plan._replace(order=order._replace(penalties=sweep.encode(order.penalties)))
-        is_trusted = order.is_weak
 
     tree_steps = jnp.asarray(settings.tree_steps, dtype)
     damped_steps = jnp.where(
@@ -181,7 +180,7 @@ def _begin(
         may_fade=frozen.has_zeros | (not operators.two_level),
     )
     run = Iterate.at(sweep.encode(start), first_step, tol, failed=frozen.status != Status.CONVERGED)
-    return varying_like(inputs.beta, (problem, plan, Search.begin(problem, run, is_trusted)))
+    return varying_like(inputs.beta, (problem, plan, Search.begin(problem, plan, run)))
 
 
 def _first_tolerance(tol: Array, warm: WarmStart | None) -> Array:

@@ -63,6 +63,7 @@ class Estimate(NamedTuple):
     """What is known of the end of a run.
 
     Attributes:
+        by_component: the terms of `log_partition`, if the plan has components.
         error: of its marginals.
         tolerance: one that gives the accuracy, for a warm start to inherit.
         is_trusted: whether `error` needs no push to confirm it.
@@ -73,6 +74,7 @@ class Estimate(NamedTuple):
     """
 
     log_partition: Float[Array, ""]
+    by_component: Float[Array, " component"] | None
     error: Float[Array, ""]
     tolerance: Float[Array, ""]
     is_trusted: Bool[Array, ""]
@@ -95,10 +97,18 @@ class Search(NamedTuple):
     status: Int[Array, ""]
 
     @staticmethod
-    def begin(problem: Problem, run: Iterate, is_trusted: Bool[Array, ""]) -> "Search":
+    def begin(problem: Problem, plan: Plan | None, run: Iterate) -> "Search":
         nothing, zero = jnp.full_like(run.tol, -jnp.inf), jnp.zeros_like(run.tol)
+        components = plan and plan.components
         estimate = Estimate(
-            nothing, zero, run.tol, is_trusted, zero, is_flat=jnp.array(False), pushes=jnp.int32(0)
+            nothing,
+            jnp.broadcast_to(nothing, jnp.shape(components.sizes)) if components else None,
+            error=zero,
+            tolerance=run.tol,
+            is_trusted=jnp.array(True) if plan is None else plan.order.is_weak,
+            least_error=zero,
+            is_flat=jnp.array(False),
+            pushes=jnp.int32(0),
         )
         return Search(
             run,
