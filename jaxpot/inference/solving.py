@@ -39,6 +39,7 @@ from jaxpot.regions.graph import RegionGraph
 # of a flat block takes as long as several of a dense one.
 LONG_SWEEP, FLAT_ENTRY = 2**16, 8
 _DEFAULT, _ON_A_TREE = Fallback(), Fallback(Damped())
+_any_operation = jax.jit(opaque)
 
 
 @centres_host_energies
@@ -104,7 +105,7 @@ def solve(
         solver = _ON_A_TREE if graph.poset.is_forest and graph.operators.two_level else _DEFAULT
     arguments = inputs, settings, solver if isinstance(solver, Fallback) else Fallback(solver)
     # Inside the caller's `jit`, even an operation on constants is traced.
-    if is_traced((arguments, opaque(inputs.beta))):
+    if is_traced((arguments, _any_operation(inputs.beta))):
         return _solve_traced(*arguments, throw=throw)
     if progress or _cost_of_a_sweep(graph) >= LONG_SWEEP:
         with bar(None, " sweeps", progress) as shown:
