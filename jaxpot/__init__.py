@@ -8,11 +8,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 _FLAT_PARTS = ("models", "simplex", "regions", "inference", "elimination", "online")
-_NAMESPACES = ("bandits", "equilibria", "nn", "plot")
+_NAMESPACES = ("bandits", "equilibria", "factors", "nn", "plot")
 
 if TYPE_CHECKING:
     from jaxpot import bandits as bandits
     from jaxpot import equilibria as equilibria
+    from jaxpot import factors as factors
     from jaxpot import nn as nn
     from jaxpot import plot as plot
     from jaxpot.elimination import *  # noqa: F403

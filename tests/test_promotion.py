@@ -26,7 +26,7 @@ POTENTIALS = {
     "hybrid": lambda: jp.Hybrid([jp.Exponential(), jp.Tsallis(0.5)], [1.0, 0.5]),
 }
 ON_THE_HOST = """
-    budget exact infer infer_most_probable lattice loops most_probable plaquettes read_model
+    budget exact infer infer_most_probable lattice loops plaquettes read_model
     read_result sample write_model write_result equilibria.check_flux equilibria.continuation
     equilibria.determinant equilibria.eigenvalues equilibria.morse_index equilibria.solve_entropy
     equilibria.spectrum equilibria.stability bcc_lattice bcc_tetrahedra cubes fcc_lattice
@@ -76,6 +76,10 @@ def test_inference():
     trace([*entry_points.inference(energies, graph), *entry_points.fields(graph)])
 
 
+def test_structured_factors():
+    trace(entry_points.structured(), gradient=False)
+
+
 def test_exact_inference():
     energies, graph = entry_points.grid(side=3)
     options = {"evidence": {0: 1}}
@@ -91,6 +95,7 @@ def test_exact_inference():
 
 def test_every_public_function_has_an_entry_point():
     parts = {"": jp, "bandits.": jp.bandits, "equilibria.": jp.equilibria, "nn.": jp.nn}
+    parts["factors."] = jp.factors
     functions = {
         prefix + name
         for prefix, part in parts.items()

@@ -7,7 +7,7 @@ from typing import Literal
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool
+from jaxtyping import Array, ArrayLike, Bool
 
 from jaxpot._backend.barriers import fusion_barrier
 from jaxpot._backend.exp_log import exp_of_negative, finite_log, log1p_of_fraction
@@ -38,6 +38,16 @@ def reduce_axis(values: Array, axis: int, how: Reduction) -> Array:
         top = lax.stop_gradient(reduce_axis(values, axis, "max"))
         return top + jnp.log(reduce_axis(jnp.exp(values - top), axis, "sum"))
     return (jnp.sum if how == "sum" else jnp.max)(values, axis, keepdims=True)
+
+
+def smaller(first: Array, second: ArrayLike) -> Array:
+    """`jnp.minimum` in one instruction, where that spends several on passing NaN along."""
+    return jnp.where(first < second, first, second)
+
+
+def larger(first: Array, second: ArrayLike) -> Array:
+    """As `smaller`."""
+    return jnp.where(first > second, first, second)
 
 
 @jax.custom_jvp

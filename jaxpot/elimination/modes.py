@@ -1,15 +1,17 @@
 """The most probable joint state."""
 
-from collections.abc import Sequence
+import functools
+from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float, Int
+from jaxtyping import Array, Float, Int
 
 from jaxpot._backend.host_calls import call_on_host
 from jaxpot._errors import is_traced
+from jaxpot.checks import count
 from jaxpot.elimination import flat
 from jaxpot.elimination.automatic import Choice, default_clusters, structure_of
 from jaxpot.elimination.decoding import JointState, decode, improve
@@ -19,22 +21,37 @@ from jaxpot.elimination.junction.plan import MEMORY, plan_for
 from jaxpot.elimination.junction.queries import log_weights, planned
 from jaxpot.elimination.junction.tree import TooWideError
 from jaxpot.elimination.simplify import Domains, simplify
-from jaxpot.inference.inputs import Evidence, checked_inputs
+from jaxpot.inference.across_devices import graph_inputs
+from jaxpot.inference.decoding import decode as decode_on_device
+from jaxpot.inference.inputs import Evidence, GivenEnergies, checked_inputs
+from jaxpot.inference.joint_states import group_energies
 from jaxpot.inference.max_product import max_beliefs
 from jaxpot.inference.offsets import centred_on_host
-from jaxpot.inference.status import MESSAGES, Status, error_of, input_status, require_success
+from jaxpot.inference.pytrees import tree_sum
+from jaxpot.inference.solvers.damped import SAFE_STEP
+from jaxpot.inference.status import (
+    INPUT_FAILURES,
+    MESSAGES,
+    Status,
+    error_of,
+    input_status,
+    require_success,
+)
+from jaxpot.inference.structured_groups import fitted
 from jaxpot.models.model import Model, total_energy
 from jaxpot.printing import Brief
 from jaxpot.regions.graph import RegionGraph, checked_structure
+from jaxpot.regions.sharded.terms import NEEDS_ONE_DEVICE
 from jaxpot.regions.structure import Structure
 
 
 class Mode(Brief):
-    """One joint state of positive weight that agrees with the evidence.
+    """One joint state that agrees with the evidence.
 
     Attributes:
         state: the state of each variable.
-        energy: the sum of the energies there, which is minus the logarithm of its weight.
+        energy: the sum of the energies there, which is minus the logarithm of its weight. It is
+            inf only if `steps` of max-product met no allowed state, or under `throw=False`.
         exact: whether a junction tree proved that no state is more probable.
     """
 
@@ -45,10 +62,11 @@ class Mode(Brief):
 
 def most_probable(
     graph: RegionGraph,
-    energies: Sequence[ArrayLike],
+    energies: GivenEnergies,
     evidence: Evidence = None,
     throw: bool = True,
     *,
+    steps: int | None = None,
     memory: float = MEMORY,
     progress: bool | None = None,
 ) -> Mode:
@@ -59,6 +77,10 @@ def most_probable(
     Under `throw=False`, impossible evidence gives the state -1 and the energy inf. `progress` is
     as for `exact`.
 
+    With `steps`, it makes that many max-product sweeps on the device, for any model and under `jit`
+    and `vmap`, and returns the best state that it met. If all of those were forbidden, it is the
+    one that the fewest factors forbid, and its energy is inf.
+
     >>> scopes, states, energies = jp.ising(jp.lattice(4), -1.0)
     >>> mode = jp.most_probable(jp.RegionGraph(scopes, states), energies, evidence={0: 1})
     >>> print(mode.state, mode.energy)
@@ -66,6 +88,9 @@ def most_probable(
     """
     structure = checked_structure(graph)
     energies, offset = centred_on_host(energies)
+    if steps is not None:
+        state, energy = _on_device(graph, energies, evidence, throw, count(steps, "steps", least=0))
+        return Mode(state, energy + offset if offset else energy, exact=False)
     energies, beta, observed = checked_inputs(structure, energies, 1.0, evidence)
     weights, bad = log_weights(structure, jax.lax.stop_gradient(energies), beta, observed)
     progress = not is_traced(weights) and progress
@@ -126,6 +151,30 @@ def infer_most_probable(
         raise error_of(Status.IMPOSSIBLE)
     state = reduced.restriction.whole_state(state.astype(np.int64))
     return Mode(state, np.float64(model.energy(state)), exact=plan is not None)  # pyright: ignore
+
+
+def _on_device(
+    graph: RegionGraph, energies: GivenEnergies, evidence: Evidence, throw: bool, steps: int
+) -> tuple[Int[Array, " variable"], Float[Array, ""]]:
+    if graph.mesh is not None:
+        raise ValueError(NEEDS_ONE_DEVICE)
+    graph, energies = fitted(graph, energies, is_unit_beta=False, is_heuristic=True)
+    inputs = graph_inputs(graph, energies, 1.0, evidence)
+    is_tree = graph.poset.is_forest and graph.operators.two_level
+    state, status = decode_on_device(
+        inputs, graph.factor_index, 1.0 if is_tree else SAFE_STEP, steps
+    )
+    status = require_success(status, status, only=INPUT_FAILURES) if throw else status
+    return _with_energy(graph.structure, inputs.energies, state, status)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _with_energy(
+    structure: Structure, energies: list[Any], state: Array, status: Array
+) -> tuple[Array, Array]:
+    energy = tree_sum(group_energies(structure, energies, state[None]))
+    failed = status != Status.CONVERGED
+    return jnp.where(failed, -1, state), jnp.where(failed, jnp.inf, energy)
 
 
 def _by_max_product(

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float
 
 from jaxpot._errors import require
-from jaxpot.inference.scaling import forbidden
+from jaxpot.factors.forbidden import forbidden
 from jaxpot.inference.solvers.convergence import default_tolerance
 from jaxpot.regions import calculus
 from jaxpot.regions.fields import Field, as_tables, of_tables, values_of

@@ -9,9 +9,9 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxpot.equilibria.matrices import in_float64
+from jaxpot.factors.forbidden import is_forbidden
 from jaxpot.inference import fluxes
 from jaxpot.inference.fluxes import FluxChoice
-from jaxpot.inference.scaling import is_forbidden
 from jaxpot.inference.solution import Solution
 from jaxpot.inference.status import ConvergenceError
 from jaxpot.regions.calculus import centred, delta

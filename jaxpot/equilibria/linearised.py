@@ -16,9 +16,9 @@ from jaxpot.equilibria.matrices import converged_start
 from jaxpot.equilibria.message_matrix import MessageMatrix, message_matrix
 from jaxpot.equilibria.rightmost import NOT_FINITE, SensitiveEigenvalueError, rightmost
 from jaxpot.equilibria.sparse_spectrum import all_eigenvalues, rightmost_eigenvalue
+from jaxpot.factors.forbidden import forbidden, is_forbidden
 from jaxpot.inference import fluxes
 from jaxpot.inference.fluxes import FluxChoice
-from jaxpot.inference.scaling import forbidden, is_forbidden
 from jaxpot.inference.solution import Solution
 from jaxpot.inference.status import ConvergenceError
 from jaxpot.inference.sweeps.fastest import fastest_sweep

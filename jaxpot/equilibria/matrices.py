@@ -10,7 +10,7 @@ import scipy.sparse.linalg
 from jaxtyping import Array, Bool, Float
 
 from jaxpot._errors import is_traced
-from jaxpot.inference.scaling import forbidden
+from jaxpot.factors.forbidden import forbidden
 from jaxpot.inference.search.starts import warm_start
 from jaxpot.inference.solution import Solution
 from jaxpot.inference.sweeps.tables import TableSweep

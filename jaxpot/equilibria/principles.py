@@ -17,11 +17,12 @@ from jaxpot.equilibria.matrices import refuse_traced
 from jaxpot.equilibria.singularities import Arc
 from jaxpot.equilibria.system import System, SystemRoot
 from jaxpot.equilibria.walk import walk
+from jaxpot.factors.forbidden import is_forbidden
 from jaxpot.inference.derivatives.implicit import implicit_beliefs
 from jaxpot.inference.derivatives.linear_solve import FixedPoint
 from jaxpot.inference.homology import potential
 from jaxpot.inference.inputs import Energies, checked_inputs
-from jaxpot.inference.scaling import is_forbidden, scale
+from jaxpot.inference.scaling import scale
 from jaxpot.inference.solution import Solution
 from jaxpot.inference.solvers.convergence import default_tolerance
 from jaxpot.inference.solving import solve

@@ -15,13 +15,16 @@ class FactorBeliefs(NamedTuple):
     Attributes:
         log_marginals: the marginal of each factor's belief on each region inside it. Less the
             message that came in from there, it is the message that goes out.
-        log_tables: the beliefs themselves.
+        log_tables: the beliefs themselves. A factor with no table gives one number, the mean of its
+            log-belief plus its energy.
         log_partitions: the logarithm of each belief's normaliser.
+        log_below: if given, the same as came in, in a form that is cheaper to read again.
     """
 
     log_marginals: Float[Array, "*slots"]
     log_tables: Float[Array, "*tables"]
     log_partitions: Float[Array, " region"]
+    log_below: Float[Array, "*slots"] | None = None
 
 
 class Factors(eqx.Module):

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from jaxpot._backend.short_axes import concatenate_rows, logsumexp, reduce_axis
+from jaxpot._backend.short_axes import concatenate_rows, is_short, logsumexp, reduce_axis
 from jaxpot.factors.interface import FactorBeliefs, Factors
 from jaxpot.regions.blocks import Block
 
@@ -34,6 +34,8 @@ def marginal_rows(block: Block, energies: Array, log_below: Odds, flux: Odds) ->
 
 
 def to_log_odds(pairs: Pairs) -> Odds:
+    if not is_short(len(pairs) // 2):
+        return pairs[1::2] - pairs[::2]
     return concatenate_rows(_differences(pairs))
 
 

@@ -21,7 +21,7 @@ from jaxpot._backend.tuning import is_tuned_cpu
 from jaxpot._backend.unrolling import cond_on_any
 from jaxpot.factors import log_odds, tables
 from jaxpot.factors.interface import FactorBeliefs, Factors
-from jaxpot.regions.blocks import Block, DenseBlock, reduction_plan
+from jaxpot.regions.blocks import WIDE_ARITY, Block, DenseBlock, reduction_plan
 
 # The share of a float's exponents that a weight may use. The rest are for the digits of a sum.
 EXPONENTS = 0.7
@@ -46,7 +46,8 @@ class Weights(NamedTuple):
 def suits(block: DenseBlock) -> bool:
     """Whether products are the faster way for this block."""
     # A pair of binary variables needs as many calls of `exp` either way.
-    return block.holds_factors and block.states != (2, 2) and max(block.states) <= MOST_STATES
+    is_small = max(block.states) <= MOST_STATES and len(block.states) <= WIDE_ARITY
+    return block.holds_factors and block.states != (2, 2) and is_small
 
 
 @final

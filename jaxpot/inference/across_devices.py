@@ -17,9 +17,10 @@ from jaxtyping import Array, ArrayLike
 from jaxpot._backend.barriers import opaque
 from jaxpot._backend.shard_map_compat import varying_like
 from jaxpot._errors import is_traced
-from jaxpot.inference.inputs import Evidence, Inputs, checked_inputs
+from jaxpot.factors.kinds.factor import Factor
+from jaxpot.inference.inputs import Evidence, GivenEnergies, Inputs, checked_inputs
 from jaxpot.inference.solution import Solution
-from jaxpot.regions.graph import RegionGraph, checked_structure
+from jaxpot.regions.graph import RegionGraph, checked_structure, structured_groups
 from jaxpot.regions.sharded.partition import by_device, distribute, with_auto_axes
 from jaxpot.regions.sharded.terms import ShardedTerms
 
@@ -28,12 +29,17 @@ Method = Callable[..., Solution]
 
 
 def graph_inputs(
-    graph: RegionGraph, energies: Sequence[ArrayLike], beta: ArrayLike, evidence: Evidence
+    graph: RegionGraph, energies: GivenEnergies, beta: ArrayLike, evidence: Evidence
 ) -> Inputs:
     """`checked_inputs`, with the graph. From the host, a device gets only its share."""
     structure, mesh = checked_structure(graph), graph.mesh
     energies, beta, evidence = checked_inputs(
-        structure, energies, beta, evidence, in_shares=mesh is not None
+        structure,
+        energies,
+        beta,
+        evidence,
+        in_shares=mesh is not None,
+        keeps_structured=bool(structured_groups(graph)),
     )
     states = None if evidence is None else structure.states
     inputs = Inputs(graph.operators, graph.terms, energies, beta, evidence, states)
@@ -44,7 +50,10 @@ def graph_inputs(
             return array
         return distribute(mesh, _padded(np, np.asarray(array), mesh.size, fill))
 
-    return inputs if mesh is None or is_traced(graph) else _map_tables(place, inputs)
+    # Inside the caller's `jit`, even an operation on constants is traced.
+    return (
+        inputs if mesh is None or is_traced((graph, opaque(beta))) else _map_tables(place, inputs)
+    )
 
 
 def across_devices(
@@ -103,11 +112,18 @@ def _padded_share(array: Array, mesh: Mesh, fill: int) -> Array:
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def _trim(found: Solution, mesh: Mesh, counts: tuple[int, ...]) -> Solution:
-    tables = [*found.factor_marginals, found.marginals, found.log_marginals]
-    padded = zip(tables, [*counts, counts[-1]], strict=True)
-    *tables, marginals, logs = (_split(table, mesh)[:count] for table, count in padded)
+    def trimmed(table: Any, count: int) -> Array:
+        return _split(table, mesh)[:count]
+
+    sizes = iter(counts)
     found = dataclasses.replace(
-        found, marginals=marginals, log_marginals=logs, factor_marginals=tables
+        found,
+        marginals=trimmed(found.marginals, counts[-1]),
+        log_marginals=trimmed(found.log_marginals, counts[-1]),
+        factor_marginals=[
+            group if isinstance(group, Factor) else trimmed(group, next(sizes))
+            for group in found.factor_marginals
+        ],
     )
     specs = _specs(found, mesh, by_device(mesh))
     return jax.tree.map(lambda x, spec: _split(x, mesh) if spec else x, found, specs)
@@ -129,7 +145,8 @@ def _specs(found: Solution, mesh: Mesh, in_shares: P) -> Solution:
 
 def _map_tables(function: Callable[[Any, int], Any], inputs: Inputs) -> Inputs:
     """Apply `function(array, fill)`, where `fill` is the value that pads that array harmlessly."""
-    inputs = inputs._replace(energies=[function(table, 0) for table in inputs.energies])
+    energies = [x if isinstance(x, Factor) else function(x, 0) for x in inputs.energies]
+    inputs = inputs._replace(energies=energies)
     if inputs.evidence is None:
         return inputs
     return inputs._replace(

@@ -1,5 +1,7 @@
 """Linear response: covariances, as derivatives of the marginals."""
 
+import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, final
 
@@ -7,14 +9,21 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float
 
+from jaxpot._errors import is_traced
 from jaxpot._module import Module
-from jaxpot.inference.inputs import Energies, Evidence, checked_inputs, gathered
+from jaxpot.factors.kinds.factor import Factor, on_host
+from jaxpot.factors.kinds.wrappers import Scaled
+from jaxpot.inference.inputs import Energies, Evidence, GivenEnergies, checked_inputs, gathered
 from jaxpot.inference.offsets import centred, centred_on_host, with_offset
+from jaxpot.inference.pytrees import tree_sum
+from jaxpot.inference.readout import NEARLY_ZERO
 from jaxpot.inference.solution import Solution
 from jaxpot.inference.solving import solve
-from jaxpot.regions.graph import RegionGraph, checked_structure
+from jaxpot.inference.structured_groups import MOST_EXPANDED_FOR_BETA, has_structured, is_one
+from jaxpot.regions.graph import RegionGraph, checked_structure, with_more_scopes
 from jaxpot.regions.structure import Structure
 
 
@@ -31,8 +40,11 @@ class LinearResponse(Module):
 
     solution: Solution
     beta: Float[Array, ""]
-    scaled_energies: Energies
-    # From a change of βh to the changes of the marginals and the factor marginals.
+    # βh for tables, and for structured factors β itself, or None if β cannot move.
+    scaled_energies: list[Any]
+    # The factor marginals, and for structured factors the mean energy of the group.
+    means: list[Any]
+    # From a change of `scaled_energies` to the changes of the marginals and the `means`.
     derivative: Callable[[Energies], tuple[Array, Energies]]
     structure: Structure = eqx.field(static=True)
 
@@ -82,18 +94,24 @@ class LinearResponse(Module):
         r"""$\beta^2 \mathrm{Var}(H) / N$, where H is the total energy and there are N variables."""
 
         def deviations(table: Array, marginal: Array) -> Array:
+            if not table.ndim:
+                return table
             table = jnp.where(marginal > 0, table, 0)
             return table - jnp.sum(marginal * table, tuple(range(1, table.ndim)), keepdims=True)
 
-        marginals = gathered(self.solution.factor_marginals)
-        change = list(map(deviations, self.scaled_energies, marginals))
+        if any(group is None for group in self.scaled_energies):
+            raise ValueError(
+                "the specific heat needs beta to move, but a NoisyOr that is too large to expand"
+                " has messages only at beta=1.0"
+            )
+        change = list(map(deviations, self.scaled_energies, self.means))
         slopes = map(jnp.multiply, self.derivative(change)[1], change)
         return -sum(map(jnp.sum, slopes), jnp.zeros_like(self.beta)) / self.structure.variables
 
 
 def linear_response(
     graph: RegionGraph,
-    energies: Sequence[ArrayLike],
+    energies: GivenEnergies,
     beta: ArrayLike = 1.0,
     evidence: Evidence = None,
     *,
@@ -110,38 +128,94 @@ def linear_response(
     >>> print(f"{4 * response.covariance(0, 2)[0, 0]:.4f} {np.tanh(0.5) ** 2:.4f}")
     0.2136 0.2136
     """
+    groups = len(checked_structure(graph).scopes)
     energies, host_offset = centred_on_host(energies)
-    energies, beta, _ = checked_inputs(checked_structure(graph), energies, beta, evidence)
-    energies, offset = centred(energies, beta)
+    energies, beta, _ = checked_inputs(
+        graph.structure, energies, beta, evidence, keeps_structured=True
+    )
+    if has_structured(energies):
+        graph, energies = _with_a_table_on_every_variable(graph, energies, beta.dtype)
+    given, (energies, offset) = energies, centred(energies, beta)
 
-    def marginals(scaled: Energies) -> tuple[tuple[Array, Energies], Solution]:
-        found = method(graph, scaled, evidence=evidence, **options)
-        return gathered((found.marginals, found.factor_marginals)), found
+    def scaled_group(group: Any, original: Any, shape: tuple[int, ...]) -> Any:
+        if not isinstance(group, Factor):
+            return jnp.where(
+                jnp.isposinf(group), group, beta * jnp.where(jnp.isposinf(group), 0, group)
+            )
+        holds = on_host(original)._holds_at_any_beta()
+        is_large = math.prod(shape) > MOST_EXPANDED_FOR_BETA
+        if is_large and is_one(beta) and (is_traced(holds) or not holds):
+            return None
+        return beta + jnp.where(beta == 0, NEARLY_ZERO, 0).astype(beta.dtype)
+
+    def marginals(scaled: list[Any]) -> tuple[tuple[Array, list[Any]], tuple[Solution, list[Any]]]:
+        model = [
+            group if x is None else Scaled(group, x) if isinstance(group, Factor) else x
+            for group, x in zip(given, scaled, strict=True)
+        ]
+        found = method(graph, model, evidence=evidence, **options)
+        means = [
+            None if x is None else mean.scale if isinstance(mean, Scaled) else mean
+            for mean, x in zip(found.factor_marginals, scaled, strict=True)
+        ]
+        moving = gathered((found.marginals, means))
+        return moving, (found, moving[1])
 
     # In βh, and not in h, the response is still there at β = 0.
-    finite = [jnp.where(jnp.isposinf(table), 0, table) for table in energies]
-    scaled = [
-        jnp.where(jnp.isposinf(table), table, beta * part)
-        for table, part in zip(energies, finite, strict=True)
-    ]
-    _, derivative, found = jax.linearize(marginals, scaled, has_aux=True)
-    mean_energy = sum(
-        map(jnp.sum, map(jnp.multiply, found.factor_marginals, finite)), jnp.zeros_like(beta)
-    )
-    free_energy = -found.log_partition / beta
-    solution = eqx.tree_at(
-        lambda found: (found.energy, found.free_energy), found, (mean_energy, free_energy)
-    )
+    scaled = list(map(scaled_group, energies, given, graph.structure.table_shapes))
+    _, derivative, (found, means) = jax.linearize(marginals, scaled, has_aux=True)
+    solution = _at_beta(found, energies, scaled, beta)
+    solution = dataclasses.replace(solution, factor_marginals=solution.factor_marginals[:groups])
     solution = with_offset(solution, offset + host_offset, beta)
-    return LinearResponse(solution, beta, scaled, derivative, graph.structure)
+    return LinearResponse(solution, beta, scaled, means, derivative, graph.structure)
 
 
-def _as_factors(structure: Structure, vector: Array, like: Energies) -> tuple[Energies, np.ndarray]:
+def _at_beta(found: Solution, energies: Sequence[Any], scaled: list[Any], beta: Array) -> Solution:
+    """From the solution for the `scaled` energies at β = 1."""
+    if any(group is None for group in scaled):
+        energy = found.energy
+    else:
+        energy = tree_sum(
+            mean.scale
+            if isinstance(mean, Scaled)
+            else mean * jnp.where(jnp.isposinf(table), 0, table)
+            for mean, table in zip(found.factor_marginals, energies, strict=True)
+        ).astype(beta.dtype)
+
+    def unscaled(mean: Any, scale: Array) -> Any:
+        if not isinstance(mean, Scaled):
+            return mean
+        return jax.tree.map(lambda x: x / scale if eqx.is_inexact_array(x) else x, mean.factor)
+
+    return dataclasses.replace(
+        found,
+        energy=energy,
+        free_energy=-found.log_partition / beta,
+        factor_marginals=list(map(unscaled, found.factor_marginals, scaled)),
+    )
+
+
+def _with_a_table_on_every_variable(
+    graph: RegionGraph, energies: list[Any], dtype: DTypeLike
+) -> tuple[RegionGraph, list[Any]]:
+    """A field on a variable is a change of some table, so one with none gets a table of zeros."""
+    structure, is_bare = graph.structure, np.ones(graph.structure.variables, bool)
+    for scopes, group in zip(structure.scopes, energies, strict=True):
+        is_bare[scopes] &= isinstance(group, Factor)
+    counts = np.unique(structure.states[is_bare]).tolist()
+    bare = [np.flatnonzero(is_bare & (structure.states == count))[:, None] for count in counts]
+    zeros = [jnp.zeros((len(each), count), dtype) for each, count in zip(bare, counts, strict=True)]
+    return (with_more_scopes(graph, bare) if bare else graph), [*energies, *zeros]
+
+
+def _as_factors(
+    structure: Structure, vector: Array, like: list[Any]
+) -> tuple[Energies, np.ndarray]:
     """Each variable's row, added to one factor that reads it; and which variables have a factor."""
     tables, placed = [], np.zeros(structure.variables, bool)
     for scopes, template in zip(structure.scopes, like, strict=True):
-        table = jnp.zeros_like(template)
-        for axis, variables in enumerate(scopes.T, start=1):
+        table: Any = jax.tree.map(jnp.zeros_like, template)
+        for axis, variables in enumerate(scopes.T if np.ndim(template) else (), start=1):
             new, factors = np.unique(variables, return_index=True)
             new, factors = new[~placed[new]], factors[~placed[new]]
             placed[new] = True

@@ -1,25 +1,23 @@
 """`diffuse`: a fixed number of sweeps, as one scan."""
 
 import functools
-from collections.abc import Sequence
 from typing import Any
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike
 
-from jaxpot._backend import shard_map_compat
 from jaxpot._backend.unrolling import cond_on_any
 from jaxpot._errors import is_traced
 from jaxpot.checks import count
 from jaxpot.inference import fluxes
 from jaxpot.inference.across_devices import across_devices, graph_inputs
+from jaxpot.inference.fixed_sweeps import Run, by_rule, sweeps
 from jaxpot.inference.homology import connecting_flux, potential
-from jaxpot.inference.inputs import Evidence, Inputs, check_setting
+from jaxpot.inference.inputs import Evidence, GivenEnergies, Inputs, check_setting
 from jaxpot.inference.offsets import centres_host_energies
-from jaxpot.inference.readout import thermodynamics
+from jaxpot.inference.readout import structured_statistics, thermodynamics
 from jaxpot.inference.scaling import ScaledEnergies, scale
 from jaxpot.inference.search.starts import WarmStart, warm_flux, warm_start
 from jaxpot.inference.solution import Solution
@@ -38,18 +36,20 @@ from jaxpot.inference.status import (
     iteration_status,
     require_success,
 )
+from jaxpot.inference.structured_groups import takes_structured
 from jaxpot.inference.sweeps.fastest import factor_weights, fastest_sweep
-from jaxpot.inference.sweeps.sweep import Beliefs, Sweep, advance
+from jaxpot.inference.sweeps.sweep import Beliefs, Sweep
 from jaxpot.inference.sweeps.tables import TableSweep
 from jaxpot.regions.fields import Field, as_slots
 from jaxpot.regions.graph import RegionGraph
 from jaxpot.regions.operators import Slots
 
 
+@takes_structured
 @centres_host_energies
 def diffuse(
     graph: RegionGraph,
-    energies: Sequence[ArrayLike],
+    energies: GivenEnergies,
     steps: int = 100,
     *,
     beta: ArrayLike = 1.0,
@@ -113,9 +113,13 @@ def _diffuse(
     operators, dtype = inputs.operators, inputs.beta.dtype
     step_size, scaled = jnp.asarray(step_size, dtype), scale(*inputs)
     # A user's own flux reads the messages as tables.
-    plain = fastest_sweep(operators) if isinstance(rule, str) else TableSweep(operators)
+    plain = (
+        fastest_sweep(operators, scaled.structured)
+        if isinstance(rule, str)
+        else TableSweep(operators)
+    )
     sweep = (
-        fastest_sweep(operators, factor_weights(operators, scaled))
+        fastest_sweep(operators, scaled.structured, factor_weights(operators, scaled))
         if isinstance(rule, str)
         else plain
     )
@@ -125,21 +129,19 @@ def _diffuse(
             *lax.stop_gradient((beliefs.log_below, beliefs.log_marginals))
         ).astype(dtype)
 
-    @functools.partial(jax.checkpoint, prevent_cse=False)
-    def step(flux: Slots, _: None) -> tuple[Slots, Array]:
-        def own_rule(*_: object) -> Slots:
-            graph, function = eqx.combine(rule_arrays, rule)
-            return fluxes.evaluate(graph, function, scaled.potential, flux)
-
-        beliefs = sweep.beliefs(scaled.potential, flux)
-        chosen = fluxes.RULES[rule] if isinstance(rule, str) else own_rule
-        moved = advance(operators, flux, beliefs.log_residual, step_size, scaled.largest, chosen)
-        return moved, residual(beliefs)
+    def own_rule(run: Run, *logs: Slots) -> Slots:
+        graph, function = eqx.combine(rule_arrays, rule)
+        return by_rule(lambda *_: fluxes.evaluate(graph, function, run.potential, run.flux))(
+            run, *logs
+        )
 
     if warm is not None:
         start = warm_flux(scaled, warm)[0]
     flux = sweep.encode(tuple(part.astype(dtype) for part in start or operators.zero_slots(dtype)))
-    flux, history = lax.scan(step, shard_map_compat.varying_like(inputs.beta, flux), length=steps)
+    move = by_rule(fluxes.RULES[rule]) if isinstance(rule, str) else own_rule
+    flux, history = sweeps(
+        Run(sweep, scaled.potential, flux, step_size, scaled.largest), move, steps
+    )
     beliefs = sweep.beliefs(scaled.potential, flux)
     end = lax.stop_gradient((plain, scaled, flux, beliefs, residual(beliefs), step_size))
     status = first_failure(scaled.status, _final_status(*end))
@@ -152,13 +154,14 @@ def _diffuse(
             beliefs.tables,
             beliefs.log_tables,
             masked,
+            structured_statistics(inputs, scaled.potential, flux),
         ),
         status=status,
         steps=jnp.int32(steps),
         residual=residual(beliefs),
         exact=False,
         flux=sweep.decode(flux, beliefs.log_marginals),
-        potential=scaled.potential,
+        potential=scaled.parameters,
         history=history,
     )
     return (

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxpot.inference.scaling import forbidden
+from jaxpot.factors.forbidden import forbidden
 from jaxpot.inference.sweeps import sweep
 from jaxpot.inference.sweeps.tables import TableSweep
 from jaxpot.regions.fields import Field, as_slots, as_tables, of_slots, of_tables

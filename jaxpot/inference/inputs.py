@@ -11,15 +11,22 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxpot._backend.short_axes import any_of
 from jaxpot._errors import is_traced
+from jaxpot.factors.expansion import expanded
+from jaxpot.factors.kinds.factor import Factor, checked_factor
 from jaxpot.regions.operators import Operators
 from jaxpot.regions.structure import Structure, check_range
 from jaxpot.regions.terms import Terms
 
 T = TypeVar("T")
 Energies = list[Float[Array, "factor *states"]]
+# As the user gives them: for each group of scopes, its tables or a structured factor.
+GivenEnergies = Sequence[ArrayLike | Factor]
 Evidence = Mapping[int, ArrayLike] | ArrayLike | Sequence[int] | None
 
 SMALL = 2**12
+NEEDS_TABLES = (
+    "This call needs tables; jp.solve, jp.diffuse and jp.most_probable(steps=) do without them"
+)
 
 
 class Inputs(NamedTuple):
@@ -27,7 +34,7 @@ class Inputs(NamedTuple):
 
     operators: Operators
     terms: Terms
-    energies: Energies
+    energies: list[Any]
     beta: Float[Array, ""]
     evidence: Int[Array, " variable"] | None = None
     states: Int[ArrayLike, " variable"] | None = None
@@ -35,50 +42,66 @@ class Inputs(NamedTuple):
 
 def checked_inputs(
     structure: Structure,
-    energies: Sequence[ArrayLike],
+    energies: GivenEnergies,
     beta: ArrayLike,
     evidence: Evidence,
     in_shares: bool = False,
-) -> tuple[Energies, Float[Array, ""], Int[Array, " variable"] | None]:
+    keeps_structured: bool = False,
+) -> tuple[list[Any], Float[Array, ""], Int[Array, " variable"] | None]:
     """The inputs as arrays of one float type, at least float32, after a check of their shapes.
 
     With `in_shares`, NumPy's arrays stay off the devices, and sharded ones stay as they are.
+    Structured factors become tables, unless it `keeps_structured`.
     """
-    groups = len(structure.scopes)
-    if not isinstance(energies, Sequence) or len(energies) != groups:
-        found = len(energies) if isinstance(energies, Sequence) else f"a {type(energies).__name__}"
-        raise ValueError(
-            f"energies must be a list of {groups} arrays, one per group of scopes, not {found}"
-        )
+    check_group_count(structure, energies)
     # `jnp.asarray` would compile a copy for each shape.
     put: Any = np.asarray if in_shares else jax.device_put
 
-    def as_array(table: Any) -> Any:
-        if isinstance(table, jax.Array):
-            return table
-        return put(table) if type(table) is np.ndarray else jnp.asarray(table)
-
-    tables = list(map(as_array, energies))
-    for number, (table, shape) in enumerate(zip(tables, structure.table_shapes, strict=True)):
-        both_empty = shape[0] == 0 and table.shape[:1] == (0,)
-        if table.shape != shape and not both_empty:
+    def checked(number: int, group: Any, shape: tuple[int, ...]) -> Any:
+        if isinstance(group, Factor):
+            if keeps_structured:
+                return checked_factor(group, number, shape)
+            return expanded(group, number, shape, NEEDS_TABLES)
+        if not isinstance(group, jax.Array):
+            group = put(group) if type(group) is np.ndarray else jnp.asarray(group)
+        both_empty = shape[0] == 0 and group.shape[:1] == (0,)
+        if group.shape != shape and not both_empty:
+            wanted = shape if len(shape) < 32 else f"{len(shape)} axes, or a kind from jp.factors"
             raise ValueError(
-                f"energies[{number}] has shape {table.shape}, but its scopes need {shape};"
+                f"energies[{number}] has shape {group.shape}, but its scopes need {wanted};"
                 " use jax.vmap for a batch"
             )
+        return group
+
+    tables = list(map(checked, range(len(energies)), energies, structure.table_shapes))
     if np.ndim(beta) != 0:
         raise ValueError(f"beta has shape {np.shape(beta)}; use jax.vmap for several values")
     with jax.numpy_dtype_promotion("standard"):
-        dtype = jnp.promote_types(jnp.result_type(float, *tables), jnp.float32)
+        dtype = jnp.promote_types(jnp.result_type(float, *jax.tree.leaves(tables)), jnp.float32)
     if not jnp.issubdtype(dtype, jnp.floating):
         raise ValueError(f"energies must be real, not {dtype}")
-    tables = [table if table.dtype == dtype else table.astype(dtype) for table in tables]
+
+    def as_floats(group: Any) -> Any:
+        if isinstance(group, Factor):
+            return gathered(group._as_type(dtype))
+        return group if group.dtype == dtype else group.astype(dtype)
+
+    tables = list(map(as_floats, tables))
     observed = _observed_states(structure, evidence)
     tables, observed = (tables, observed) if in_shares else gathered((tables, observed))
     observed = put(observed) if isinstance(observed, np.ndarray) else observed
     # For a Python number, `jnp.asarray` would take longer than a small solve.
     library: Any = np if isinstance(beta, int | float) else jnp
     return tables, library.asarray(beta, dtype), observed
+
+
+def check_group_count(structure: Structure, energies: Any) -> None:
+    groups = len(structure.scopes)
+    if not isinstance(energies, Sequence) or len(energies) != groups:
+        found = len(energies) if isinstance(energies, Sequence) else f"a {type(energies).__name__}"
+        raise ValueError(
+            f"energies must be a list of {groups} arrays, one per group of scopes, not {found}"
+        )
 
 
 def checked_state(structure: Structure, state: Any, must_be: str) -> Int[ArrayLike, " variable"]:

@@ -1,7 +1,7 @@
 """The likelihood of data under a Markov random field."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -11,9 +11,13 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxpot._errors import is_traced, require
+from jaxpot.factors.kinds.factor import Factor
+from jaxpot.factors.kinds.wrappers import Masked
 from jaxpot.inference.derivatives.implicit import differentiable_if
-from jaxpot.inference.inputs import Energies, Evidence, checked_inputs, gathered
+from jaxpot.inference.inputs import Energies, Evidence, GivenEnergies, checked_inputs, gathered
+from jaxpot.inference.joint_states import group_energies
 from jaxpot.inference.offsets import centred, centred_on_host, host_offsets
+from jaxpot.inference.pytrees import tree_sum
 from jaxpot.inference.solution import Solution
 from jaxpot.inference.solving import solve
 from jaxpot.inference.status import ConvergenceError
@@ -36,7 +40,7 @@ ABOVE_ZERO = (
 
 def log_weight(
     graph: RegionGraph,
-    energies: Sequence[ArrayLike],
+    energies: GivenEnergies,
     data: Int[ArrayLike, "*sample variable"],
     beta: ArrayLike = 1.0,
     *,
@@ -57,7 +61,7 @@ def log_weight(
     """
     structure = checked_structure(graph)
     energies, offset = centred_on_host(energies)
-    energies, beta, _ = checked_inputs(structure, energies, beta, None)
+    energies, beta, _ = checked_inputs(structure, energies, beta, None, keeps_structured=True)
     samples = _checked_samples(structure, data, hidden, _option(method, options, "throw", True))
     weights, _ = _log_weights(graph, energies, beta, samples, method, options)
     return samples.shaped(weights - beta * offset if offset else weights)
@@ -65,7 +69,7 @@ def log_weight(
 
 def log_likelihood(
     graph: RegionGraph,
-    energies: Sequence[ArrayLike],
+    energies: GivenEnergies,
     data: Int[ArrayLike, "*sample variable"],
     beta: ArrayLike = 1.0,
     *,
@@ -86,7 +90,9 @@ def log_likelihood(
     """
     structure, throw = checked_structure(graph), _option(method, options, "throw", True)
     energies, _ = centred_on_host(energies)
-    energies, beta, observed = checked_inputs(structure, energies, beta, evidence)
+    energies, beta, observed = checked_inputs(
+        structure, energies, beta, evidence, keeps_structured=True
+    )
     samples = _checked_samples(structure, data, hidden, throw)
     conflicts = False
     if observed is not None:
@@ -112,7 +118,7 @@ def log_likelihood(
 
 def without_padding(
     graph: RegionGraph,
-    energies: Sequence[ArrayLike],
+    energies: GivenEnergies,
     where: Bool[ArrayLike, " variable"],
     evidence: Evidence = None,
 ) -> tuple[Energies, Int[Array, " variable"]]:
@@ -129,14 +135,17 @@ def without_padding(
     """
     structure = checked_structure(graph)
     where = jnp.asarray(where) if is_traced(where) else np.asarray(where)
-    tables, _, observed = checked_inputs(structure, energies, 1.0, evidence)
+    tables, _, observed = checked_inputs(structure, energies, 1.0, evidence, keeps_structured=True)
     if where.shape != (structure.variables,) or where.dtype != bool:
         raise ValueError(
             f"where must be {structure.variables} booleans, not {where.dtype} {where.shape}"
         )
 
-    def masked(scopes: np.ndarray, given: Any, table: Array) -> Any:
-        kept = where[scopes].all(axis=1).reshape(-1, *[1] * (table.ndim - 1))
+    def masked(scopes: np.ndarray, given: Any, table: Any) -> Any:
+        kept = where[scopes].all(axis=1)
+        if isinstance(table, Factor):
+            return Masked(table, jnp.asarray(kept))
+        kept = kept.reshape(-1, *[1] * (table.ndim - 1))
         offsets = host_offsets(given)
         if offsets is not None and not is_traced(where):
             return np.where(kept, given, 0)  # Still in float64, for inference to centre.
@@ -237,12 +246,17 @@ def _relative_to_best(
     energies, _ = centred(energies, beta)
     frozen, beta = lax.stop_gradient((energies, beta))
     sign = jnp.where(beta < 0, -1, 1).astype(beta.dtype)
-    costs = [jnp.where(jnp.isfinite(table), sign * table, jnp.inf) for table in frozen]
+    costs = {
+        group: jnp.where(jnp.isfinite(table), sign * table, jnp.inf)
+        for group, table in enumerate(frozen)
+        if not isinstance(table, Factor)
+    }
 
     def least(row: Array) -> list[Array]:
         """Each factor's least cost among the entries that agree with `row`."""
         found = []
-        for scopes, cost in zip(structure.scopes, costs, strict=True):
+        for group, cost in costs.items():
+            scopes = structure.scopes[group]
             for axis, column in enumerate(scopes.T if len(scopes) else (), start=1):
                 state = jnp.expand_dims(row[column], range(1, cost.ndim))
                 agrees = (state < 0) | (state == lax.broadcasted_iota(row.dtype, cost.shape, axis))
@@ -258,10 +272,14 @@ def _relative_to_best(
         best = _best_state(-bounds, rows)
     else:
         best = _best_state(_whole_log_weights(structure, frozen, beta, rows), rows)
-    tables, size = [], jnp.asarray(structure.variables, beta.dtype)
-    for table, at_best, lowest in zip(energies, least(best), least(anything), strict=True):
+    tables, size = list(energies), jnp.asarray(structure.variables, beta.dtype)
+    if len(costs) < len(tables):
+        # Nothing is taken out of a structured factor, so its terms are as large as its energies.
+        terms = group_energies(structure, frozen, jnp.maximum(best, 0)[None])
+        size += tree_sum(4 + jnp.abs(beta * jnp.where(jnp.isfinite(x), x, 0)) for x in terms)
+    for group, at_best, lowest in zip(costs, least(best), least(anything), strict=True):
         gap = jnp.abs(beta) * (at_best - lowest)
-        tables.append(table - jnp.where(gap < FAR, sign * at_best, 0))
+        tables[group] -= jnp.where(gap < FAR, sign * at_best, 0)
         size += jnp.sum(4 + jnp.where(jnp.isfinite(gap), gap, 0))
     return tables, size
 
@@ -275,12 +293,8 @@ def _usable_log_partition(found: Solution) -> Array:
 @functools.partial(jax.jit, static_argnums=0)
 def _whole_log_weights(structure: Structure, energies: Energies, beta: Array, rows: Array) -> Array:
     total, allowed = jnp.zeros(len(rows), beta.dtype), jnp.ones(len(rows), bool)
-    for scopes, table in zip(structure.scopes, energies, strict=True):
-        if len(scopes):
-            terms = table[
-                np.arange(len(scopes), dtype=np.int32)[None],
-                *(rows[:, column] for column in scopes.T),
-            ]
-            total += jnp.sum(jnp.where(jnp.isposinf(terms), 0, terms), axis=-1)
-            allowed &= ~jnp.isposinf(terms).any(axis=-1)
+    for terms in group_energies(structure, energies, rows):
+        terms = terms.astype(beta.dtype)
+        total += jnp.sum(jnp.where(jnp.isposinf(terms), 0, terms), axis=-1)
+        allowed &= ~jnp.isposinf(terms).any(axis=-1)
     return jnp.where(allowed, -beta * total, -jnp.inf)

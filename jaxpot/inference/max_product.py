@@ -8,10 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
+from jaxpot.factors.forbidden import is_forbidden
 from jaxpot.inference.across_devices import graph_inputs
 from jaxpot.inference.inputs import Evidence, Inputs
 from jaxpot.inference.pytrees import tree_sum, tree_where
-from jaxpot.inference.scaling import is_forbidden, scale
+from jaxpot.inference.scaling import scale
 from jaxpot.inference.solvers.convergence import (
     Iterate,
     Problem,
@@ -21,7 +22,7 @@ from jaxpot.inference.solvers.convergence import (
 from jaxpot.inference.solvers.damped import SAFE_STEP
 from jaxpot.inference.solvers.iteration import Solver, iterate
 from jaxpot.inference.status import require_success
-from jaxpot.inference.sweeps.tables import TableSweep
+from jaxpot.inference.sweeps.fastest import table_sweep
 from jaxpot.regions.graph import RegionGraph
 from jaxpot.regions.operators import Slots, join
 
@@ -70,7 +71,7 @@ class _KeepClosest(Solver):
 @jax.jit
 def _max_product(inputs: Inputs) -> tuple[Array, Array]:
     scaled, dtype = scale(*inputs), inputs.beta.dtype
-    sweep, zeros = TableSweep(inputs.operators, how="max"), inputs.operators.zero_slots(dtype)
+    sweep, zeros = table_sweep(inputs.operators, (), "max"), inputs.operators.zero_slots(dtype)
     step_size, tolerances = (
         jnp.asarray(SAFE_STEP, dtype),
         jnp.full(2, default_tolerance(dtype), dtype),

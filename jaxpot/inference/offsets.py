@@ -14,7 +14,8 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxpot._errors import is_traced
-from jaxpot.inference.inputs import Energies
+from jaxpot.factors.kinds.factor import Factor
+from jaxpot.inference.inputs import Energies, GivenEnergies
 from jaxpot.inference.solution import Solution
 from jaxpot.inference.status import Status
 
@@ -26,7 +27,7 @@ LARGE_OFFSET = 32.0
 
 def host_offsets(table: Any) -> np.ndarray | None:
     """Each factor's offset, if the table has any and JAX is about to round it to float32."""
-    if isinstance(table, jax.Array) or jax.dtypes.canonicalize_dtype(float) == np.float64:
+    if isinstance(table, jax.Array | Factor) or jax.dtypes.canonicalize_dtype(float) == np.float64:
         return None
     if not isinstance(table, np.ndarray) and is_traced(table):
         return None
@@ -40,11 +41,12 @@ def host_offsets(table: Any) -> np.ndarray | None:
     return offsets if offsets.any() else None
 
 
-def centred_on_host(energies: Sequence[ArrayLike]) -> tuple[Sequence[ArrayLike], float]:
+def centred_on_host(energies: GivenEnergies) -> tuple[GivenEnergies, float]:
     """The energies less their `host_offsets`, and the sum of those. Nothing is checked here."""
     if not isinstance(energies, Sequence):
         return energies, 0.0
-    tables, total = list(energies), 0.0
+    tables: list[Any] = list(energies)
+    total = 0.0
     for number, offsets in enumerate(map(host_offsets, energies)):
         if offsets is not None:
             tables[number], total = tables[number] - offsets, total + float(offsets.sum())
@@ -54,9 +56,12 @@ def centred_on_host(energies: Sequence[ArrayLike]) -> tuple[Sequence[ArrayLike],
 @jax.jit
 def centred(energies: Energies, beta: Float[Array, ""]) -> tuple[Energies, Float[Array, ""]]:
     """The energies less the offsets that βh would suffer from, and their sum, as a constant."""
-    offsets = [_offsets(jnp, *lax.stop_gradient((table, beta))) for table in energies]
-    total = sum(map(jnp.sum, offsets), jnp.zeros_like(beta))
-    return list(map(jnp.subtract, energies, offsets)), total
+    groups, total = list(energies), jnp.zeros_like(beta)
+    for number, table in enumerate(energies):
+        if not isinstance(table, Factor):
+            offsets = _offsets(jnp, *lax.stop_gradient((table, beta)))
+            groups[number], total = table - offsets, total + jnp.sum(offsets)
+    return groups, total
 
 
 def with_offset(solution: Solution, offset: ArrayLike, beta: ArrayLike) -> Solution:

@@ -2,23 +2,68 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jaxpot._backend.short_axes import move_axis
+from jaxpot.factors.forbidden import is_forbidden
+from jaxpot.factors.kinds.factor import Factor
 from jaxpot.inference.inputs import Inputs
 from jaxpot.inference.pytrees import tree_sum
-from jaxpot.inference.scaling import is_forbidden
+from jaxpot.inference.scaling import structured_blocks
 from jaxpot.inference.status import Status
+from jaxpot.inference.sweeps.fastest import fastest_sweep
 from jaxpot.regions.blocks import Block
-from jaxpot.regions.operators import Operators, Tables
+from jaxpot.regions.operators import Operators, Slots, Tables
 
 # With this many shifts, a log-marginal in float32 reaches -730 before it becomes -inf.
 SHIFTS = 6
+# At β = 0, derivatives of the free energy are those of ln Z at this β, over it.
+NEARLY_ZERO = 2.0**-50
+
+
+class StructuredStatistics(NamedTuple):
+    """The structured factors' shares of a solution.
+
+    Attributes:
+        derivatives: by group, those of the free energy in the float fields.
+    """
+
+    derivatives: dict[int, Factor]
+    energy: Float[Array, ""]
+    entropy: Float[Array, ""]
+
+
+def structured_statistics(
+    inputs: Inputs, potential: Tables, flux: Slots
+) -> StructuredStatistics | None:
+    """With no tables to average over, the means are derivatives of each factor's ln Z."""
+    operators, terms, energies, beta, *_ = inputs
+    if not terms.structured:
+        return None
+    count = len(terms.structured)
+
+    def log_partition(parameters: tuple[dict[int, Factor], Array]) -> tuple[Array, Tables]:
+        modules, beta = parameters
+        groups = [modules.get(number, group) for number, group in enumerate(energies)]
+        structured, _ = structured_blocks(operators, terms, groups, beta)
+        beliefs = fastest_sweep(operators, structured).beliefs(potential, flux)
+        return tree_sum(beliefs.log_partitions[-count:]), beliefs.log_tables[-count:]
+
+    modules = {group: energies[group] for groups in terms.structured for group, _ in groups}
+    beta = beta + jnp.where(beta == 0, NEARLY_ZERO, 0).astype(beta.dtype)
+    (slopes, slope), mean_logs = eqx.filter_grad(log_partition, has_aux=True)((modules, beta))
+    counted = (
+        block.without_padding(block.counting.astype(beta.dtype) * block.total(logs, "sum"))
+        for block, logs in zip(operators.structured, mean_logs, strict=True)
+    )
+    derivatives = jax.tree.map(lambda each: -each / beta, slopes)
+    return StructuredStatistics(derivatives, -slope, -beta * slope - tree_sum(counted))
 
 
 def thermodynamics(
@@ -27,6 +72,7 @@ def thermodynamics(
     beliefs: Tables,
     log_beliefs: Tables,
     status: Int[Array, ""],
+    structured: StructuredStatistics | None = None,
 ) -> dict[str, Any]:
     """The marginals and the four scalars. Z = 0 gives ln Z = -inf, and invalid input gives NaN."""
     operators, terms, energies, beta, *_ = inputs
@@ -49,7 +95,14 @@ def thermodynamics(
     groups = terms.as_groups(tables, energies)
     pairs = [(groups[group], energies[group]) for group in terms.unpacked]
     pairs += [] if terms.pack is None else [(tables[-1], arranged[-1])]
-    pairs = [(jnp.where(invalid, 0, p), jnp.where(jnp.isfinite(h), h, 0)) for p, h in pairs]
+    pairs = [(jnp.where(invalid, 0, p), _finite(h)) for p, h in pairs]
+    energy, disorder = tree_sum(p * h for p, h in pairs), entropy(operators, beliefs)
+    if structured is not None:
+        energy, disorder = energy + structured.energy, disorder + structured.entropy
+        for group, slopes in structured.derivatives.items():
+            groups[group] = eqx.combine(jax.tree.map(unless_failed, slopes), energies[group])
+            fields = jax.tree.leaves(eqx.filter(energies[group], eqx.is_inexact_array))
+            pairs += zip(jax.tree.leaves(slopes), map(_finite, fields), strict=True)
     # At beta = 0 the free energy is -inf, but its gradient in the energies is still the marginals.
     hot, linear = beta == 0, tree_sum(lax.stop_gradient(p) * h for p, h in pairs)
     free_energy = jnp.where(hot, linear - jnp.inf, -log_partition / jnp.where(hot, 1, beta))
@@ -59,9 +112,13 @@ def thermodynamics(
         "factor_marginals": groups,
         "log_partition": unless_failed(log_partition, -jnp.inf),
         "free_energy": unless_failed(free_energy, jnp.where(beta < 0, -jnp.inf, jnp.inf)),
-        "energy": unless_failed(tree_sum(p * h for p, h in pairs)),
-        "entropy": unless_failed(entropy(operators, beliefs)),
+        "energy": unless_failed(energy),
+        "entropy": unless_failed(disorder),
     }
+
+
+def _finite(energies: Array) -> Array:
+    return jnp.where(jnp.isfinite(energies), energies, 0)
 
 
 def _log_marginals(
@@ -92,11 +149,11 @@ def _log_marginals(
 
 
 def entropy(operators: Operators, beliefs: Tables) -> Float[Array, ""]:
-    r"""$\check S(p) = -\sum_a c_a \sum p_a \ln p_a$."""
+    r"""$\check S(p) = -\sum_a c_a \sum p_a \ln p_a$, over the regions that have tables."""
 
     def terms(block: Block, p: Array) -> Array:
         # The second derivative of a rarer state's term would overflow.
         safe = jnp.where(p > float(jnp.finfo(p.dtype).tiny) ** 0.4, p, 1)
         return block.counting.astype(p.dtype) * block.total(p * jnp.log(safe), "sum")
 
-    return -tree_sum(map(terms, operators.blocks, beliefs))
+    return -tree_sum(map(terms, (x for x in operators.blocks if x.has_tables), beliefs))

@@ -2,16 +2,20 @@
 
 import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxpot._backend import shard_map_compat
 from jaxpot._backend.barriers import fusion_barrier
-from jaxpot._backend.short_axes import any_of, reduce_axis
+from jaxpot._backend.short_axes import any_of, move_axis, reduce_axis
+from jaxpot.factors.expansion import tables_of
+from jaxpot.factors.forbidden import forbidden, times
+from jaxpot.factors.structured import StructuredFactors, Summary, structured_factors
 from jaxpot.inference.inputs import Energies
 from jaxpot.inference.status import input_status
 from jaxpot.regions.indexing import Segments
@@ -29,7 +33,10 @@ class ScaledEnergies(NamedTuple):
             factors' own zeros count, as inf.
         status: whether the input is invalid, or its zeros prove that Z = 0.
         has_zeros: whether any entry is forbidden.
-        factor_tables: each factor's own energies, as `Terms.arrange` lays them out.
+        factor_tables: each factor's own energies, as `Terms.arrange` lays them out, with the
+            `listed` structured factors after the unpacked groups.
+        structured: the factors of each block that has no tables. Nothing is taken out of them.
+        summaries: of their energies, which `largest`, `strongest` and `has_zeros` take in.
     """
 
     potential: Tables
@@ -39,15 +46,15 @@ class ScaledEnergies(NamedTuple):
     status: Int[Array, ""]
     has_zeros: Bool[Array, ""]
     factor_tables: list[Array]
+    structured: tuple[StructuredFactors, ...]
+    summaries: tuple[Summary, ...]
 
-
-def forbidden(dtype: DTypeLike) -> float:
-    """Stands for +inf. Its weight is exactly 0, yet sums and differences of it are finite."""
-    return float(jnp.finfo(dtype).max) * 2.0**-24
-
-
-def is_forbidden(energy: Array) -> Bool[Array, "..."]:
-    return energy > forbidden(energy.dtype) / 2
+    @property
+    def parameters(self) -> Tables:
+        """The potential, and then β times each float field of the structured factors."""
+        fields = ((each.beta, jax.tree.leaves(each.factor)) for each in self.structured)
+        floats = ((beta, x) for beta, leaves in fields for x in leaves if eqx.is_inexact_array(x))
+        return (*self.potential, *(times(beta, field) for beta, field in floats))
 
 
 def scale(
@@ -69,6 +76,8 @@ def scale(
         if table.ndim == 1:  # Constant factors are in no region, where their zeros would be seen.
             impossible |= any_of([jnp.isinf(least)])
     invalid = jnp.isnan(offset) | ~jnp.isfinite(beta)
+    structured, summaries = structured_blocks(operators, terms, energies, beta)
+    invalid = functools.reduce(jnp.logical_or, (~each.is_valid for each in summaries), invalid)
     constant = beta * jnp.where(invalid, 0, offset)
     unary = jnp.zeros(terms.shapes[-1], dtype)
     if evidence is not None:
@@ -87,7 +96,13 @@ def scale(
     tops = list(map(jnp.max, frozen))
     strongest = functools.reduce(jnp.maximum, tops[operators.first_outer :], zero)
     has_zeros = functools.reduce(jnp.maximum, tops, zero) >= limit
-    dead = _propagate_zeros(operators, tuple(table >= limit for table in frozen), has_zeros)
+    may_narrow = has_zeros
+    for factors, each in zip(structured, summaries, strict=True):
+        may_narrow |= each.has_zeros & factors.factor._forbids_alone
+        largest, has_zeros = jnp.maximum(largest, each.widest), has_zeros | each.has_zeros
+        strongest = jnp.maximum(strongest, jnp.where(each.has_zeros, jnp.inf, each.widest))
+    dead = tuple(table >= limit for table in frozen)
+    dead = _propagate_zeros(operators, lax.stop_gradient(structured), dead, may_narrow)
     # A region with no state left takes every state from the smallest regions inside it.
     leaves = zip(operators.blocks[: operators.first_outer], dead, strict=False)
     emptied = any_of(block.total((~mask).astype(dtype), "max") == 0 for block, mask in leaves)
@@ -95,7 +110,29 @@ def scale(
         jnp.where(mask, forbidden(dtype), table) for mask, table in zip(dead, tables, strict=True)
     )
     status = input_status(invalid, impossible | emptied)
-    return ScaledEnergies(potential, constant, largest, strongest, status, has_zeros, scaled)
+    for place, block in enumerate(terms.listed, start=apart):
+        ((group, shape),), devices = terms.structured[block], operators.structured[block].shape[0]
+        table = tables_of(lax.stop_gradient(energies[group]), shape, dtype)
+        table = jnp.pad(
+            move_axis(table, 0, -1), [(0, 0)] * (len(shape) - 1) + [(0, -shape[0] % devices)]
+        )
+        table, least = _from_least(table, lax.stop_gradient(beta), None)
+        scaled.insert(place, table)
+        summaries[block] = summaries[block]._replace(least=lax.stop_gradient(beta) * least.sum())
+    sizes = largest, strongest
+    return ScaledEnergies(
+        potential, constant, *sizes, status, has_zeros, scaled, structured, tuple(summaries)
+    )
+
+
+def structured_blocks(
+    operators: Operators, terms: Terms, energies: list[Any], beta: Float[Array, ""]
+) -> tuple[tuple[StructuredFactors, ...], list[Summary]]:
+    found = [
+        structured_factors(block, [(energies[group], shape) for group, shape in groups], beta)
+        for block, groups in zip(operators.structured, terms.structured, strict=True)
+    ]
+    return tuple(factors for factors, _ in found), [summary for _, summary in found]
 
 
 def _from_least(table: Array, beta: Array, packed: Segments | None) -> tuple[Array, Array]:
@@ -122,7 +159,12 @@ def _from_least(table: Array, beta: Array, packed: Segments | None) -> tuple[Arr
     return scaled, jnp.where(best == jnp.inf, jnp.nan, -sign * best)
 
 
-def _propagate_zeros(operators: Operators, dead: Tables, any_dead: Bool[Array, ""]) -> Tables:
+def _propagate_zeros(
+    operators: Operators,
+    structured: tuple[StructuredFactors, ...],
+    dead: Tables,
+    any_dead: Bool[Array, ""],
+) -> Tables:
     """Arc consistency: mark each entry that some larger or smaller region rules out."""
 
     def narrow(carry: tuple[Tables, Array]) -> tuple[Tables, Array]:
@@ -133,6 +175,11 @@ def _propagate_zeros(operators: Operators, dead: Tables, any_dead: Bool[Array, "
             ),
             marks[operators.first_outer :],
         )
+        if structured:
+            below, first = operators.below(marks), len(unsupported) - len(structured)
+            each = zip(structured, operators.structured, below[first:], strict=True)
+            masks = (factors.unsupported(block, slots > 0) for factors, block, slots in each)
+            unsupported = (*unsupported[:first], *(mask.astype(jnp.float32) for mask in masks))
         narrowed = tuple(mark > 0 for mark in operators.add_inflow(marks, unsupported))
         # The largest regions follow from those inside them.
         inner = slice(operators.inner_count)

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -14,12 +14,12 @@ from jaxpot._backend.barriers import opaque
 from jaxpot._backend.shard_map_compat import while_loop
 from jaxpot._errors import is_traced
 from jaxpot.inference.across_devices import across_devices, graph_inputs
-from jaxpot.inference.derivatives.implicit import differentiable_if, implicit_beliefs
+from jaxpot.inference.derivatives.equilibrium import differentiable
+from jaxpot.inference.derivatives.implicit import differentiable_if
 from jaxpot.inference.derivatives.linear_solve import FixedPoint
-from jaxpot.inference.derivatives.rare_states import implicit_log_beliefs
-from jaxpot.inference.inputs import Evidence, Inputs
+from jaxpot.inference.inputs import Evidence, GivenEnergies, Inputs
 from jaxpot.inference.offsets import centres_host_energies
-from jaxpot.inference.readout import thermodynamics
+from jaxpot.inference.readout import structured_statistics, thermodynamics
 from jaxpot.inference.scaling import ScaledEnergies
 from jaxpot.inference.search.review import conclude
 from jaxpot.inference.search.settings import Settings, checked_settings, prepare
@@ -30,6 +30,7 @@ from jaxpot.inference.solvers.damped import Damped
 from jaxpot.inference.solvers.fallback import Fallback, run_first, run_later
 from jaxpot.inference.solvers.iteration import Solver
 from jaxpot.inference.status import Status, first_failure, require_success
+from jaxpot.inference.structured_groups import takes_structured
 from jaxpot.inference.sweeps.fastest import fastest_sweep
 from jaxpot.progress import bar
 from jaxpot.regions.blocks import FlatBlock
@@ -42,10 +43,11 @@ _DEFAULT, _ON_A_TREE = Fallback(), Fallback(Damped())
 _any_operation = jax.jit(opaque)
 
 
+@takes_structured
 @centres_host_energies
 def solve(
     graph: RegionGraph,
-    energies: Sequence[ArrayLike],
+    energies: GivenEnergies,
     beta: ArrayLike = 1.0,
     evidence: Evidence = None,
     init: Solution | ArrayLike | None = None,
@@ -71,7 +73,8 @@ def solve(
 
     Args:
         graph: the regions.
-        energies: for each group of scopes, tables (factors, *states). `inf` forbids an entry.
+        energies: for each group of scopes, tables (factors, *states), where `inf` forbids an
+            entry; or a module from `jp.factors`.
         beta: the inverse temperature; a state has the weight $e^{-\beta \sum h}$.
         evidence: a mapping from variable to state, or an int array with -1 for unobserved.
         init: where to start: an earlier solution on the same graph, or a state of each variable.
@@ -117,7 +120,8 @@ def solve(
 
 def _cost_of_a_sweep(graph: RegionGraph) -> int:
     return sum(
-        math.prod(block.shape) * (FLAT_ENTRY if isinstance(block, FlatBlock) else 1)
+        math.prod(block.shape if block.has_tables else block.slots_shape)
+        * (FLAT_ENTRY if isinstance(block, FlatBlock) else 1)
         for block in graph.operators.blocks
     )
 
@@ -200,7 +204,10 @@ def _read_out(
     run, status = search.run, first_failure(scaled.status, search.status)
     # Every value and every derivative reads `status`, so none can be had without this check.
     status = require_success(status, status) if throw else status
-    sweep, converged = fastest_sweep(inputs.operators), status == Status.CONVERGED
+    sweep, converged = (
+        fastest_sweep(inputs.operators, scaled.structured),
+        status == Status.CONVERGED,
+    )
     at = FixedPoint(
         sweep,
         run.flux,
@@ -211,16 +218,16 @@ def _read_out(
         step_size=run.step_size,
         max_steps=jnp.int32(max_steps),
     )
-    log_partition, beliefs = implicit_beliefs(scaled.potential, at, throw)
+    log_partition, beliefs, log_beliefs, flux = differentiable(scaled.potential, at, throw)
     log_partition = differentiable_if(log_partition - scaled.constant, converged)
-    log_beliefs = implicit_log_beliefs(scaled.potential, at, throw)
+    structured = structured_statistics(inputs, scaled.potential, flux)
     return Solution(
-        **thermodynamics(inputs, log_partition, beliefs, log_beliefs, status),
+        **thermodynamics(inputs, log_partition, beliefs, log_beliefs, status, structured),
         status=status,
         steps=search.steps,
         residual=run.residual,
         exact=False,
         flux=sweep.decode(run.flux, run.log_marginals),
-        potential=lax.stop_gradient(scaled.potential),
+        potential=lax.stop_gradient(scaled.parameters),
         tolerance=search.estimate.tolerance,
     )

@@ -1,6 +1,7 @@
 """A conditional random field as a layer."""
 
-from collections.abc import Callable, Sequence
+import dataclasses
+from collections.abc import Callable
 from typing import Any, final
 
 import equinox as eqx
@@ -10,7 +11,8 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxpot._errors import require
 from jaxpot._module import Module
-from jaxpot.inference.inputs import Evidence, gathered
+from jaxpot.factors.kinds.wrappers import Masked
+from jaxpot.inference.inputs import Evidence, GivenEnergies, gathered
 from jaxpot.inference.likelihood import at_most_zero, log_likelihood, without_padding
 from jaxpot.inference.offsets import centred_on_host
 from jaxpot.inference.solution import Solution
@@ -40,7 +42,7 @@ class CRF(Module):
     [0, 0, 0, 0]
     """
 
-    network: Callable[[Any], Sequence[ArrayLike]]
+    network: Callable[[Any], GivenEnergies]
     graph: RegionGraph
     method: Callable[..., Solution] = eqx.field(static=True, default=solve)
 
@@ -54,7 +56,9 @@ class CRF(Module):
         energies = self.network(inputs)
         if where is not None:
             energies, evidence = without_padding(self.graph, energies, where, evidence)
-        return self.method(self.graph, energies, evidence=evidence, **options)
+        found = self.method(self.graph, energies, evidence=evidence, **options)
+        unmasked = [x.factor if isinstance(x, Masked) else x for x in found.factor_marginals]
+        return dataclasses.replace(found, factor_marginals=unmasked)
 
     def loss(
         self,
@@ -111,7 +115,7 @@ class CRF(Module):
 
     def _model(
         self, inputs: Any, where: Mask, evidence: Evidence
-    ) -> tuple[Sequence[ArrayLike], Evidence]:
+    ) -> tuple[GivenEnergies, Evidence]:
         """The energies, up to constants, and the evidence."""
         energies, _ = centred_on_host(self.network(inputs))
         if where is None:

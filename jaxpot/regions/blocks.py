@@ -1,18 +1,20 @@
 """Operations inside regions, on many regions at once.
 
 A block holds a table on each of its regions a, and a *slot* for each pair a ⊃ b, which holds a
-table on b. Code that uses blocks does not know which of the two kinds it has.
+table on b. Code that uses blocks does not know which kind it has.
 """
 
 import abc
 import functools
 import math
-from typing import NamedTuple, final
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar, final
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Int
 
@@ -21,6 +23,10 @@ from jaxpot._backend.exp_log import exp_of_negative
 from jaxpot._backend.short_axes import Reduction, reduce_axis
 from jaxpot.regions.counting import CountingNumbers
 from jaxpot.regions.indexing import Segments, add_at, take
+
+T = TypeVar("T")
+# A factor of more variables than this is marginalised by halves, in far fewer reductions.
+WIDE_ARITY = 10
 
 
 class Block(eqx.Module):
@@ -44,6 +50,25 @@ class Block(eqx.Module):
     @abc.abstractmethod
     def is_padded(self) -> bool:
         """Whether some slot entries belong to no pair."""
+
+    @property
+    def slots_shape(self) -> tuple[int, ...]:
+        """The shape of the array that holds the slots."""
+        return self.source.shape
+
+    @property
+    def has_tables(self) -> bool:
+        """False for structured factors."""
+        return True
+
+    def read(self, joined: Array) -> Array:
+        """Each slot's table, from the joined tables of the inner regions."""
+        # Under `vmap`, XLA gathers by an index of one axis twice as fast as by one of several.
+        return fusion_barrier(take(joined, self.source.ravel()).reshape(self.slots_shape))
+
+    def on_each_device(self, function: Callable[..., T], *arrays: Any) -> T:
+        """Call `function(block, *arrays)`. A sharded block passes each device its shard."""
+        return function(self, *arrays)
 
     @abc.abstractmethod
     def total(self, tables: Array, how: Reduction) -> Array:
@@ -95,7 +120,7 @@ class Block(eqx.Module):
 
     def slot_places(self) -> Int[Array, "*slots"]:
         """A number for each slot entry, the same on any number of devices."""
-        return jnp.arange(self.source.size, dtype=jnp.int32).reshape(self.source.shape)
+        return lax.iota(jnp.int32, math.prod(self.slots_shape)).reshape(self.slots_shape)
 
     @abc.abstractmethod
     def slot_mobius(self, dtype: DTypeLike) -> Array:
@@ -133,15 +158,18 @@ class DenseBlock(Block):
         return fusion_barrier(reduce_axis(tables.reshape(-1, self.shape[-1]), 0, how)[0])
 
     def on_tables(self, per_region: Array) -> Array:
-        return jax.lax.expand_dims(per_region, range(len(self.states)))
+        return lax.expand_dims(per_region, range(len(self.states)))
 
     def on_slots(self, per_region: Array) -> Array:
-        return jax.lax.expand_dims(per_region, [0])
+        return lax.expand_dims(per_region, [0])
 
     def broadcast_sum(self, slots: Array) -> Array:
         return functools.reduce(jnp.add, self.split(slots))
 
     def marginals(self, tables: Array, how: Reduction) -> tuple[Array, Array]:
+        if self.holds_factors and len(self.states) > WIDE_ARITY:
+            slots = single_marginals(tables, self.states, how)
+            return self.join(slots), self.total(slots[0], how)
         reduced = {2 ** len(self.states) - 1: tables}
         for parent, axis in reduction_plan(self.states, self.slots):
             reduced[parent & ~(1 << axis)] = fusion_barrier(reduce_axis(reduced[parent], axis, how))
@@ -307,6 +335,18 @@ class FlatBlock(Block):
 def kept_shape(states: tuple[int, ...], axes: int) -> tuple[int, ...]:
     """`states`, with 1 on each axis that is not in the bit mask."""
     return tuple(size if axes >> axis & 1 else 1 for axis, size in enumerate(states))
+
+
+def single_marginals(tables: Array, states: tuple[int, ...], how: Reduction) -> list[Array]:
+    """Tables (*states, region) reduced onto each axis, as (states, region)."""
+    if len(states) == 1:
+        return [tables.reshape(*states, -1)]
+    left, right = states[: len(states) // 2], states[len(states) // 2 :]
+    tables = tables.reshape(math.prod(left), math.prod(right), -1)
+    return [
+        *single_marginals(fusion_barrier(reduce_axis(tables, 1, how)), left, how),
+        *single_marginals(fusion_barrier(reduce_axis(tables, 0, how)), right, how),
+    ]
 
 
 def reduction_plan(states: tuple[int, ...], slots: tuple[int, ...]) -> list[tuple[int, int]]:

@@ -23,7 +23,7 @@ class FactorList(eqx.Module):
     Attributes:
         variables: for each axis, the variable on it.
         strides: for each axis, its stride in the factor's table, or 0 if it is a repeat.
-        number: the factor's place among all those of `Terms.arrange`.
+        number: the factor's place among all those of `ScaledEnergies.factor_tables`.
         size: the entries of its table.
         first: the place of its first entry, once those arrays are joined.
         step: the distance there from one of its entries to the next.
@@ -58,16 +58,17 @@ class FactorIndex(eqx.Module):
 
     def __init__(self, structure: Structure, terms: Terms, devices: int = 1) -> None:
         """On several `devices`, every group and the variables are padded to split evenly."""
+        packed = terms.pack.groups if terms.pack else ()
         rows: dict[int, list[_Rows]] = {1: [], 2: [], 3: []}
         number = first = self.widest_rest = 0
-        for group in (*terms.unpacked, *(terms.pack.groups if terms.pack else ())):
+        for group in (*terms.unpacked, *(terms.structured[k][0][0] for k in terms.listed), *packed):
             count, *shape = structure.table_shapes[group]
             count, size = count + -count % devices, math.prod(shape)
             if count and shape:
                 scopes = np.pad(
                     structure.scopes[group], [(0, -len(structure.scopes[group]) % devices), (0, 0)]
                 )
-                spacing, step = (1, count) if group in terms.unpacked else (size, 1)
+                spacing, step = (size, 1) if group in packed else (1, count)
                 places = number + np.arange(count), size, first + spacing * np.arange(count), step
                 rows[min(len(shape), 3)].append((scopes, shape, places))
                 self.widest_rest = max(self.widest_rest, size // math.prod(sorted(shape)[:2]))

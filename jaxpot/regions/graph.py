@@ -1,22 +1,23 @@
 """The region graph of a model."""
 
+import copy
 from collections.abc import Sequence
 from typing import Literal, final
 
 import equinox as eqx
-import jax
 import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import ArrayLike, Float
 
 from jaxpot._module import Module
 from jaxpot.checks import check_type
+from jaxpot.regions.block_plans import StructuredGroups, has_costly_tables
+from jaxpot.regions.building import Builder, IndexTables
 from jaxpot.regions.clusters import ClusterRule, Clusters
 from jaxpot.regions.factor_index import FactorIndex
 from jaxpot.regions.layout import Layout
 from jaxpot.regions.operators import Operators
 from jaxpot.regions.poset import Poset
-from jaxpot.regions.sharded.build import shard
 from jaxpot.regions.sharded.terms import NEEDS_ONE_DEVICE
 from jaxpot.regions.structure import Structure
 from jaxpot.regions.terms import Terms
@@ -42,11 +43,9 @@ class RegionGraph(Module):
     {(0, 1, 3, 4): 1.0, (1, 2, 4, 5): 1.0, (1, 4): -1.0}
     """
 
-    operators: Operators
-    terms: Terms
-    factor_index: FactorIndex
-    mesh: Mesh | None = eqx.field(static=True)
-    _layout: Layout = eqx.field(static=True)
+    # None if they would be large, and may never be needed.
+    _index_tables: IndexTables | None
+    _builder: Builder = eqx.field(static=True)
 
     def __init__(
         self,
@@ -58,25 +57,45 @@ class RegionGraph(Module):
     ) -> None:
         if not isinstance(mesh, Mesh | None):
             raise ValueError(f"mesh must be a jax.sharding.Mesh, from jax.make_mesh, not {mesh!r}")
-        self.mesh, self._layout = mesh, Layout(Poset(Structure(scopes, states), clusters))
-        with jax.ensure_compile_time_eval():
-            if mesh is None:
-                self.terms, self.operators = Terms(self._layout), self._layout.operators()
-                self.factor_index = FactorIndex(self.structure, self.terms)
-            else:
-                self.terms, self.operators, self.factor_index = shard(self._layout, mesh)
+        poset = Poset(Structure(scopes, states), clusters)
+        self._builder = Builder(poset, mesh)
+        self._index_tables = None if has_costly_tables(poset) else self._builder.build()
+
+    @property
+    def mesh(self) -> Mesh | None:
+        """The devices that the regions are sharded over."""
+        return self._builder.mesh
+
+    @property
+    def operators(self) -> Operators:
+        """The maps between the regions' tables."""
+        return self._built.operators
+
+    @property
+    def terms(self) -> Terms:
+        """The map from the factors to the regions."""
+        return self._built.terms
+
+    @property
+    def factor_index(self) -> FactorIndex:
+        """Where each factor's energy is, for a joint state."""
+        return self._built.factor_index
+
+    @property
+    def _built(self) -> IndexTables:
+        return self._index_tables or self._builder.constants
 
     @property
     def layout(self) -> Layout:
         """Where each region's table is, on one device."""
         if self.mesh is not None:
             raise ValueError(NEEDS_ONE_DEVICE)
-        return self._layout
+        return self._builder.layout
 
     @property
     def poset(self) -> Poset:
         """The regions and their order."""
-        return self._layout.poset
+        return self._builder.poset
 
     @property
     def structure(self) -> Structure:
@@ -98,10 +117,36 @@ class RegionGraph(Module):
         return self.poset.counting.copy()
 
     def __repr__(self) -> str:
-        return (
-            f"RegionGraph({self.structure.variables} variables, {len(self.poset)} regions,"
-            f" {self.poset.entries.sum()} table entries)"
+        entries = (
+            "" if self._index_tables is None else f", {self.poset.entries.sum()} table entries"
         )
+        return (
+            f"RegionGraph({self.structure.variables} variables, {len(self.poset)} regions{entries})"
+        )
+
+
+def with_structured(graph: RegionGraph, structured: StructuredGroups) -> RegionGraph:
+    """The same regions, with blocks of structured factors in place of these groups' tables."""
+    return _rebuilt(graph, graph._builder.with_structured(structured))
+
+
+def with_more_scopes(graph: RegionGraph, singles: Sequence[np.ndarray]) -> RegionGraph:
+    """The same regions, for a model with more groups of factors on single variables."""
+    structure = Structure([*graph.structure.scopes, *singles], graph.structure.states)
+    clusters = graph.regions if graph.poset.closed else "bethe"
+    return _rebuilt(graph, Builder(Poset(structure, clusters), graph.mesh))
+
+
+def structured_groups(graph: RegionGraph) -> StructuredGroups:
+    return graph._builder.structured
+
+
+def _rebuilt(graph: RegionGraph, builder: Builder) -> RegionGraph:
+    if builder is graph._builder:
+        return graph
+    graph = copy.copy(graph)
+    vars(graph).update(_builder=builder, _index_tables=None)
+    return graph
 
 
 def checked_structure(graph: RegionGraph) -> Structure:

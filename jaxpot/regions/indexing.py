@@ -11,7 +11,7 @@ import scipy.sparse
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from jaxpot._backend.barriers import fusion_barrier
+from jaxpot._backend.barriers import fusion_barrier, opaque
 from jaxpot._backend.short_axes import Reduction, is_short
 from jaxpot.regions.sets import offsets
 
@@ -19,6 +19,8 @@ from jaxpot.regions.sets import offsets
 CHUNK = 64
 # A sum of more terms than this is scattered, and not gathered.
 MAX_GATHERED_TERMS = 1024
+# With this many places to a run, computing them is as fast as reading them, and saves their memory.
+COMPUTED_RUN = 32
 
 _IN_BOUNDS = "promise_in_bounds"
 
@@ -43,6 +45,38 @@ def indices(array: np.ndarray) -> Int[Array, "..."]:
 
 
 @final
+class StridedPlaces(eqx.Module):
+    """The index `first + k * step`, for k up to `count` along the middle axis, in a `shape`."""
+
+    first: Int[Array, "row 1 column"]
+    step: Int[Array, "row 1 column"]
+    count: int = eqx.field(static=True)
+    shape: tuple[int, ...] = eqx.field(static=True)
+
+    def expanded(self, values: Array | None = None) -> Int[Array, "..."]:
+        """Tied to the `values` that it indexes, or XLA would store it outside a loop."""
+        first, step = self.first, self.step
+        if values is not None:
+            first, step, _ = opaque((first, step, lax.stop_gradient(values)))
+        numbers = lax.broadcasted_iota(jnp.int32, (1, self.count, 1), 1)
+        return (first + numbers * step).reshape(self.shape)
+
+
+def strided_places(
+    first: Int[np.ndarray, "row column"], step: np.ndarray, count: int, shape: tuple[int, int]
+) -> Array | StridedPlaces:
+    """`StridedPlaces`, or the index itself if the runs are short. One size may be -1."""
+    first, step = first[:, None], step[:, None]
+    if count < COMPUTED_RUN:
+        places = np.arange(count, dtype=np.int32)[:, None] * step
+        places += first
+        return indices(places.reshape(shape))
+    rest = first.size * count // max(shape)
+    sizes = tuple(rest if size < 0 else size for size in shape)
+    return StridedPlaces(indices(first), indices(step), count, sizes)
+
+
+@final
 class Segments(eqx.Module):
     """A split of a vector's places into segments of any lengths."""
 
@@ -64,7 +98,7 @@ class Segments(eqx.Module):
         return take(values, self.segment)
 
     def reduce(self, values: Float[Array, " place"], how: Reduction) -> Float[Array, " segment"]:
-        zeros = jnp.zeros(self.count, values.dtype)
+        zeros = jnp.zeros((self.count, *values.shape[1:]), values.dtype)
         if how == "logsumexp":
             top = self.reduce(lax.stop_gradient(values), "max")
             return top + jnp.log(
@@ -75,24 +109,37 @@ class Segments(eqx.Module):
         if self.chunks is None:
             return add_at(zeros, self.segment, values)
         chunk, segment = self.chunks
-        return add_at(zeros, segment, add_at(jnp.zeros(len(segment), values.dtype), chunk, values))
+        return add_at(
+            zeros,
+            segment,
+            add_at(jnp.zeros((len(segment), *values.shape[1:]), values.dtype), chunk, values),
+        )
 
 
 @final
 class PaddedSum(eqx.Module):
     """Sums that have about equally many terms, as gathers. Padding has the index -1."""
 
-    places: Int[Array, "width sum"]
+    places: Int[Array, "width sum"] | StridedPlaces
+    is_padded: bool = eqx.field(static=True, default=True)
 
     def __call__(self, values: Float[Array, " place"]) -> Float[Array, " sum"]:
         def terms(places: Array, is_term: Array) -> Array:
+            if not self.is_padded:
+                return take(values, places)
             # A product, since XLA does not vectorise a gather under `where`.
             taken = values.at[places].get(mode="clip", wrap_negative_indices=False)
-            return is_term.astype(values.dtype) * taken
+            return (
+                jnp.expand_dims(is_term, range(is_term.ndim, taken.ndim)).astype(taken.dtype)
+                * taken
+            )
 
-        if not is_short(len(self.places)):
-            return jnp.sum(terms(self.places, self.places >= 0), axis=0)
-        return functools.reduce(jnp.add, map(terms, self.places, self.places >= 0))
+        places = (
+            self.places.expanded(values) if isinstance(self.places, StridedPlaces) else self.places
+        )
+        if not is_short(len(places)):
+            return jnp.sum(terms(places, places >= 0), axis=0)
+        return functools.reduce(jnp.add, map(terms, places, places >= 0))
 
 
 @final
@@ -117,9 +164,10 @@ def sums_by_target(
     starts, lengths = by_target.indptr[:-1], np.diff(by_target.indptr)
     width = lengths.max(initial=0)
     if not 0 < width <= MAX_GATHERED_TERMS or width * count > 1.5 * len(places):
-        reads_all = len(places) == length
-        return ScatteredSum(None if reads_all else indices(places), Segments(targets, count))
+        order = np.argsort(places, kind="stable")
+        read = None if len(places) == length else indices(places[order])
+        return ScatteredSum(read, Segments(targets[order], count))
     rows = np.empty((width, count), np.int32)
     for k, row in enumerate(rows):
         row[:] = np.where(k < lengths, by_target.indices.take(starts + k, mode="clip"), -1)
-    return PaddedSum(indices(rows))
+    return PaddedSum(indices(rows), is_padded=bool(lengths.min() < width))

@@ -4,41 +4,22 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator
 
-import equinox as eqx
 import jax
 import numpy as np
 from jaxtyping import Int
 
-from jaxpot.regions.blocks import Block, DenseBlock, FlatBlock, kept_shape, reduction_plan
+from jaxpot.regions.block_plans import LEAF, TOP, BlockPlan, StructuredGroups, block_plans
+from jaxpot.regions.blocks import Block, DenseBlock, FlatBlock, kept_shape
 from jaxpot.regions.counting import CountingNumbers
-from jaxpot.regions.indexing import PaddedSum, ScatteredSum, Segments, indices, sums_by_target
+from jaxpot.regions.indexing import Segments, indices, strided_places
+from jaxpot.regions.inflows import SlotIndex, Targets, inflow
 from jaxpot.regions.links import FlatSlots, check_links
 from jaxpot.regions.operators import Operators
 from jaxpot.regions.poset import Poset
 from jaxpot.regions.sets import offsets, ragged
-
-# Dense blocks run several times faster than flat ones, but each adds code to compile. Together they
-# may have this many reductions, and each needs enough regions to fill a vector register.
-DENSE_REDUCTIONS = 48
-DENSE_REGIONS = 8
-# With this much work in a sweep, running outweighs compiling, and four times as many are allowed.
-LARGE_GRAPH_WORK = 2**25
-# A dense block is worth its code only with this much work, and this share of its level's.
-DENSE_WORK, DENSE_SHARE = 2**13, 0.02
-
-# The levels: a region has none inside it, or lies between two others, or lies inside none.
-LEAF, MIDDLE, TOP = range(3)
-
-
-class BlockPlan(NamedTuple):
-    """The regions of one block. `slots` are those of a dense block, and `None` for a flat one."""
-
-    level: int
-    regions: Int[np.ndarray, " region"]
-    slots: tuple[int, ...] | None
+from jaxpot.regions.structured_block import StructuredBlock
 
 
 class Layout:
@@ -48,18 +29,16 @@ class Layout:
     a is that block's region number `position[a]`.
     """
 
-    def __init__(self, poset: Poset) -> None:
-        self.poset = poset
-        self.plans = sorted(_block_plans(poset), key=lambda plan: plan.level)
+    def __init__(self, poset: Poset, structured: StructuredGroups = ()) -> None:
+        self.poset, self.structured, self.plans = poset, structured, block_plans(poset, structured)
         self.block, self.position, self.start, self.stride = np.zeros((4, len(poset)), np.int32)
-        for number, (_, regions, slots) in enumerate(self.plans):
+        self.sizes = np.zeros(len(self.plans), int)
+        for number, (_, regions, slots, groups) in enumerate(self.plans):
             self.block[regions], self.position[regions] = number, np.arange(len(regions))
-            flat = slots is None
-            self.start[regions] = (
-                offsets(poset.entries[regions]) if flat else np.arange(len(regions))
-            )
-            self.stride[regions] = 1 if flat else len(regions)
-        self.sizes = np.array([poset.entries[plan.regions].sum() for plan in self.plans], int)
+            entries = np.ones_like(regions) if groups else poset.entries[regions]
+            self.start[regions] = offsets(entries) if slots is None else np.arange(len(regions))
+            self.stride[regions] = 1 if slots is None else len(regions)
+            self.sizes[number] = entries.sum()
         self.levels = np.array([plan.level for plan in self.plans], int)
 
     @functools.cached_property
@@ -90,40 +69,86 @@ class Layout:
             yield variables.reshape(len(regions), -1), places.reshape(-1, *shape)
 
     def operators(self) -> Operators:
-        blocks, sources, block_of_pair = [], [], self.block[self.poset.pairs.outer]
+        blocks, slots, block_of_pair = [], [], self.block[self.poset.pairs.outer]
         for number, plan in enumerate(self.plans):
-            pairs = block_of_pair == number
             build = self._flat_block if plan.slots is None else self._dense_block
-            block, source = build(plan, pairs)
+            block, index = (
+                self._structured_block(plan)
+                if plan.groups
+                else build(plan, block_of_pair == number)
+            )
             blocks.append(block)
-            sources.append(source)
-        inner, leaves = blocks[: (self.levels < TOP).sum()], int((self.levels == LEAF).sum())
-        inflows, by_region = _inflows(inner, sources)
-        return Operators(tuple(blocks), inflows, leaves, odds=_odds(blocks, sources, by_region))
+            slots.append(index)
+        inner, leaves = int((self.levels < TOP).sum()), int((self.levels == LEAF).sum())
+        targets = list(map(self._targets, range(inner)))
+        inflows = tuple(inflow(slots, each) for each in targets)
+        return Operators(tuple(blocks), inflows, leaves, odds=_odds(blocks, slots, targets))
+
+    def _targets(self, block: int) -> Targets:
+        _, regions, slots, _ = self.plans[block]
+        entries = (
+            self.poset.entries[regions] if slots is None else int(self.poset.entries[regions[0]])
+        )
+        return Targets(np.where(self.block == block, self.position, -1), len(regions), entries)
+
+    @property
+    def _padding(self) -> int:
+        """The place just past the joined tables of the inner regions."""
+        return int(self.sizes[self.levels < TOP].sum())
 
     def _counting(self, plan: BlockPlan) -> CountingNumbers:
         return CountingNumbers.of(self.poset.counting[plan.regions], self.poset.reweighted)
 
-    def _dense_block(self, plan: BlockPlan, pairs: np.ndarray) -> tuple[Block, np.ndarray]:
+    def _dense_block(self, plan: BlockPlan, pairs: np.ndarray) -> tuple[Block, SlotIndex]:
         shapes, shape_of = self.poset.shapes
         states, slots = shapes[shape_of[plan.regions[0]]], plan.slots or ()
         outer, inner, axes = self.poset.pairs
         lengths = np.array([math.prod(kept_shape(states, slot)) for slot in slots], int)
         check_links(lengths.sum() * len(plan.regions))
-        padding = self.sizes[self.levels < TOP].sum()
-        source = np.empty((lengths.sum(), len(plan.regions)), np.int32)
-        for slot, first, length in zip(slots, offsets(lengths), lengths, strict=True):
+        count, padding = len(plan.regions), self._padding
+        source, belows, firsts = np.empty((lengths.sum(), count), np.int32), [], []
+        for slot, first, length in zip(slots, offsets(lengths).tolist(), lengths, strict=True):
             here = np.flatnonzero(pairs & (axes == slot))
             below, position = inner[here], self.position[outer[here]]
-            rows, steps = source[first : first + length], np.zeros(len(plan.regions), np.int32)
+            rows, steps = source[first : first + length], np.zeros(count, np.int32)
             rows[0] = padding
             rows[0, position], steps[position] = self.joined_places(below, 0), self.stride[below]
             for earlier, row in itertools.pairwise(rows):
                 np.add(earlier, steps, out=row)
+            belows.append(below)
+            firsts.append(first * count + position)
         present = None if source.max(initial=-1) < padding else jax.device_put(source < padding)
-        return DenseBlock(self._counting(plan), indices(source), present, states, slots), source
+        block = DenseBlock(self._counting(plan), indices(source), present, states, slots)
+        joined = (np.concatenate([np.zeros(0, np.int32), *parts]) for parts in (belows, firsts))
+        return block, SlotIndex(next(joined), next(joined), count, source.size)
 
-    def _flat_block(self, plan: BlockPlan, pairs: np.ndarray) -> tuple[Block, np.ndarray]:
+    def _structured_block(self, plan: BlockPlan) -> tuple[Block, SlotIndex]:
+        structure, count = self.poset.structure, len(plan.regions)
+        shapes = [structure.table_shapes[group][1:] for group in plan.groups]
+        arity, most = max(map(len, shapes)), max(map(max, shapes))
+        check_links(arity * most * count)
+        scopes = (structure.scopes[group].T.astype(np.int32) for group in plan.groups)
+        variables = np.hstack(
+            [np.pad(each, [(arity - len(each), 0), (0, 0)], constant_values=-1) for each in scopes]
+        )
+        # The single variables are the last regions.
+        below = len(self.poset) - structure.variables + np.maximum(variables, 0)
+        first, step = self.joined_places(below, 0), self.stride[below]
+        states = np.where(variables < 0, 0, structure.states[variables])
+        places, present = strided_places(first, step, most, (arity * most, count)), None
+        if states.min() < most:
+            entries = np.arange(most, dtype=np.int32)[:, None]
+            is_real = (entries < states[:, None]).reshape(-1, count)
+            source = (first[:, None] + entries * step[:, None]).reshape(-1, count)
+            places = indices(np.where(is_real, source, self._padding))
+            present = jax.device_put(is_real)
+        fields = self._counting(plan), places, present, None, tuple(states.max(axis=1).tolist())
+        block = StructuredBlock(*fields)  # pyright: ignore[reportCallIssue]
+        axis, factor = np.nonzero(states)
+        starts = (axis * most * count + factor).astype(np.int32)
+        return block, SlotIndex(below[axis, factor], starts, count, arity * most * count)
+
+    def _flat_block(self, plan: BlockPlan, pairs: np.ndarray) -> tuple[Block, SlotIndex]:
         check_links(self.poset.entries[plan.regions].sum())
         slots = FlatSlots(self.poset, np.flatnonzero(pairs))
         stages, mobius_terms = slots.stages(self.start), slots.mobius_terms()
@@ -140,108 +165,41 @@ class Layout:
             stages=stages,
             mobius_terms=mobius_terms,
         )
-        return block, source
+        return block, SlotIndex(slots.inner, slots.starts.astype(np.int32), 1, len(source))
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Layout) and self.poset == other.poset
+        return isinstance(other, Layout) and (self.poset, self.structured) == (
+            other.poset,
+            other.structured,
+        )
 
     def __hash__(self) -> int:
         return hash(self.poset)
 
 
-Sum = PaddedSum | ScatteredSum
-
-
-def _inflows(
-    inner: Sequence[Block], sources: list[np.ndarray]
-) -> tuple[tuple[Sum, ...], list[Sum]]:
-    """For each inner block, the sums over the slot entries that read each of its entries.
-
-    The second result has those sums for the first entry of each region alone.
-    """
-    sizes = np.array([source.size for source in sources], np.int32)
-    starts = offsets(sizes).astype(np.int32)
-    # The distance from one entry of a slot to the next.
-    strides = np.array([source.shape[-1] if source.ndim > 1 else 1 for source in sources], np.int32)
-
-    def readers(first: int, count: int) -> Sum:
-        places = [np.flatnonzero((first <= part) & (part < first + count)) for part in sources]
-        targets = [part.take(some) - first for part, some in zip(sources, places, strict=True)]
-        joined = np.concatenate(list(map(np.add, places, starts)), dtype=np.int32)
-        return sums_by_target(joined, np.concatenate(targets), count, int(sizes.sum()))
-
-    def every_entry(block: Block, first: int, by_region: Sum) -> Sum:
-        size, regions = math.prod(block.shape), block.shape[-1]
-        if size == regions:
-            return by_region
-        if not isinstance(by_region, PaddedSum):
-            return readers(first, size)
-        # In a dense block, every entry of a region is read by the slots that read its first.
-        rows = np.asarray(by_region.places)
-        steps = np.zeros_like(rows)
-        for start, stride in zip(starts, strides, strict=True):
-            steps[rows >= start] = stride
-        places = np.arange(size // regions, dtype=np.int32)[:, None] * steps[:, None]
-        places += rows[:, None]
-        return PaddedSum(indices(places.reshape(len(rows), size)))
-
-    firsts = offsets(np.array([math.prod(block.shape) for block in inner], int)).tolist()
-    by_region = [
-        readers(first, block.shape[-1]) for block, first in zip(inner, firsts, strict=True)
-    ]
-    return tuple(map(every_entry, inner, firsts, by_region)), by_region
-
-
-def _odds(blocks: list[Block], sources: list[np.ndarray], by_region: list[Sum]) -> Operators | None:
+def _odds(blocks: list[Block], slots: list[SlotIndex], targets: list[Targets]) -> Operators | None:
     """The graph with the first state of each variable alone, if it is a binary factor graph."""
-    dense = [block for block in blocks if isinstance(block, DenseBlock)]
-    if len(dense) < max(2, len(blocks)) or (dense[0].states, dense[0].slots) != ((2,), ()):
-        return None
-    if not all(
-        set(block.states) == {2} and block.holds_factors and not block.is_padded
-        for block in dense[1:]
-    ):
-        return None
-    first_states = tuple(
-        dataclasses.replace(block, source=indices(source[::2]), states=(1,) * len(block.states))
-        for block, source in zip(dense, sources, strict=True)
-    )
-    # Where the first entry of each slot goes, once the second entries are left out.
-    is_first = [np.repeat(np.arange(len(part)) % 2 == 0, part.shape[-1]) for part in sources]
-    renumbered = np.append(np.cumsum(np.concatenate(is_first), dtype=np.int32) - 1, np.int32(-1))
-    places = indices(renumbered[np.asarray(by_region[0].places)])
-    return Operators(
-        first_states, (eqx.tree_at(lambda sums: sums.places, by_region[0], places),), 1
-    )
 
+    def first_states(block: Block) -> Block | None:
+        if not isinstance(block, DenseBlock | StructuredBlock) or set(block.states) != {2}:
+            return None
+        source, ones = indices(np.asarray(block.source)[::2]), (1,) * len(block.states)
+        if isinstance(block, StructuredBlock):
+            present = (
+                None if block.present is None else jax.device_put(np.asarray(block.present)[::2])
+            )
+            return dataclasses.replace(block, places=source, present=present, states=ones)
+        fits = block.states == (2,) if block is blocks[0] else block.holds_factors
+        return (
+            dataclasses.replace(block, source=source, states=ones)
+            if fits and not block.is_padded
+            else None
+        )
 
-def _block_plans(poset: Poset) -> Iterator[BlockPlan]:
-    """Dense blocks for the shapes with the most work, and flat ones for all the other regions."""
-    shapes, shape_of = poset.shapes
-    outer, inner, axes = poset.pairs
-    subregions = np.bincount(outer, minlength=len(poset))
-    is_inner = np.bincount(inner, minlength=len(poset)) > 0
-    level = np.where(subregions == 0, LEAF, np.where(is_inner, MIDDLE, TOP))
-    kind = 3 * shape_of + level
-    work = np.bincount(kind, poset.entries * (1.0 + subregions))
-    flat, reductions = np.ones(len(poset), bool), 0
-    allowed = DENSE_REDUCTIONS * (4 if work.sum() > LARGE_GRAPH_WORK else 1)
-    for chosen in np.argsort(-work, kind="stable")[:8]:
-        regions = np.flatnonzero(kind == chosen)
-        level_work = work[chosen % 3 :: 3].sum()
-        wanted = min(level_work, max(DENSE_WORK, DENSE_SHARE * level_work))
-        if len(regions) < DENSE_REGIONS or work[chosen] < wanted:
-            continue
-        used = np.sort(axes[(kind == chosen)[outer]])  # Several times faster than `np.unique`.
-        slots = tuple(used[np.flatnonzero(np.diff(used, prepend=0))].tolist())
-        if len(slots) > allowed or 3 * len(used) < len(slots) * len(regions):
-            continue
-        shape = shapes[chosen // 3]
-        cost = (2 + len(reduction_plan(shape, slots))) * max(1, len(shape) / 4)
-        if reductions + cost <= allowed:
-            reductions += cost
-            flat[regions] = False
-            yield BlockPlan(chosen % 3, regions, slots)
-    for each in (LEAF, MIDDLE, TOP):
-        if (regions := np.flatnonzero(flat & (level == each))).size:
-            yield BlockPlan(each, regions, None)
+    if len(blocks) < 2 or len(targets) != 1:
+        return None
+    halved = tuple(itertools.takewhile(bool, map(first_states, blocks)))
+    if len(halved) < len(blocks):
+        return None
+    sums = inflow([index.first_states() for index in slots], targets[0]._replace(entries=1))
+    return Operators(halved, (sums,), 1)  # pyright: ignore[reportArgumentType]

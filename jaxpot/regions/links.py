@@ -96,9 +96,12 @@ def sub_entries(shape: tuple[int, ...], strides: np.ndarray) -> Int[np.ndarray, 
     return places
 
 
+class TooLargeError(ValueError):
+    """Regions whose tables or index tables would pass a limit."""
+
+
 def check_links(count: int) -> None:
     if count > MAX_LINKS:
-        raise ValueError(
-            f"these regions need an index of {count} entries; the limit is {MAX_LINKS}."
-            " Choose fewer or smaller clusters"
+        raise TooLargeError(
+            f"these regions need an index of {count} entries; the limit is {MAX_LINKS}"
         )

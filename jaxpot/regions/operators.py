@@ -1,5 +1,6 @@
 """The operators δ, d and ζ, which move tables between regions."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -10,7 +11,7 @@ from jaxtyping import Array
 
 from jaxpot._backend.barriers import fusion_barrier
 from jaxpot.regions.blocks import Block, DenseBlock
-from jaxpot.regions.indexing import PaddedSum, ScatteredSum, take
+from jaxpot.regions.indexing import PaddedSum, ScatteredSum
 
 T = TypeVar("T")
 # One array per block: a table on each region, or a table on b for each pair a ⊃ b.
@@ -23,7 +24,7 @@ class Operators(eqx.Module):
 
     The *inner* blocks come first, and hold every region that lies inside another. The *outer*
     blocks come last, and hold every region that has another inside it; only they have slots. A
-    block can be both.
+    block can be both. Those of structured factors are the very last.
 
     A factor graph of binary variables in dense blocks also has `odds`: the same maps for one
     number on each variable and in each slot.
@@ -45,6 +46,14 @@ class Operators(eqx.Module):
     @property
     def outer(self) -> tuple[Block, ...]:
         return self.blocks[self.first_outer :]
+
+    @property
+    def structured(self) -> tuple[Block, ...]:
+        return tuple(block for block in self.outer if not block.has_tables)
+
+    @property
+    def message_entries(self) -> int:
+        return sum(math.prod(block.slots_shape) for block in self.outer)
 
     @property
     def two_level(self) -> bool:
@@ -69,7 +78,7 @@ class Operators(eqx.Module):
         return tuple(jnp.zeros(block.shape, dtype) for block in self.blocks)
 
     def zero_slots(self, dtype: DTypeLike) -> Slots:
-        return tuple(jnp.zeros(block.source.shape, dtype) for block in self.outer)
+        return tuple(jnp.zeros(block.slots_shape, dtype) for block in self.outer)
 
     def each_outer(self, function: Callable[..., Array], *slots: Sequence[Array]) -> Slots:
         """Call `function(block, *arrays)` on every outer block."""
@@ -99,7 +108,7 @@ class Operators(eqx.Module):
         if any(block.is_padded for block in self.outer):
             inner.append(jnp.zeros(1, inner[0].dtype))
         joined = fusion_barrier(join(inner))
-        return self.each_outer(lambda block: fusion_barrier(take(joined, block.source)))
+        return self.each_outer(lambda block: block.read(joined))
 
     def add_inflow(self, tables: Tables, slots: Slots) -> Tables:
         r"""$u_b + \sum_{a \supset b} \varphi_{ab}$."""

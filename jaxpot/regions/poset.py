@@ -15,8 +15,11 @@ from jaxpot.regions.clusters import ClusterRule, Clusters
 from jaxpot.regions.sets import Family
 from jaxpot.regions.structure import Structure, check_range, variable_rows
 
-MAX_ENTRIES = 2**31 - 1
 MAX_ARITY = 48
+# Factors on the same variables share one region, and so one table, up to this many entries.
+MOST_MERGED = 2**24
+# A table that is larger still, and so could never be built, counts as this size.
+_COUNTLESS_BITS = 36
 
 
 class Poset:
@@ -31,7 +34,7 @@ class Poset:
         pairs: every pair a ⊃ b.
         counting: the counting number of each region.
         reweighted: whether this is a factor graph in which a factor's counting number is not 1.
-        entries: the size of each region's table.
+        entries: the size of each region's table, if it were built.
         closed: whether the regions were closed under intersection.
     """
 
@@ -48,7 +51,7 @@ class Poset:
             chosen = clusters(structure) if callable(clusters) else clusters
             self.regions, self.pairs = self._close(_cluster_groups(chosen, structure.variables))
         elif clusters == "bethe":
-            self.regions, self.pairs = self._factor_graph()
+            self.regions, self.pairs, self._region_of_wide = self._factor_graph()
         else:
             raise ValueError(
                 "clusters must be 'bethe', lists of variables, jp.loops(k) or jp.budget(entries),"
@@ -76,14 +79,12 @@ class Poset:
     def smallest_regions(self) -> tuple[Int[np.ndarray, " factor"], Int[np.ndarray, " factor"]]:
         """The smallest region that holds each of `factors`, and the mask of its axes there."""
         arities = sets.sizes(self.factors)
-        masks, wide = (1 << arities.astype(int)) - 1, arities > 1
-        count = len(self) - len(self.rank)
-        if not self.closed and wide.sum() == count:  # Each wide factor is a region, in order.
+        masks = (1 << arities.astype(int)) - 1
+        if not self.closed:
             smallest = np.full(len(arities), -1, np.int32)
-            smallest[wide] = np.arange(count)
-            smallest[arities == 1] = (
-                count + self.variable_of_rank[self.factors[arities == 1].indices]
-            )
+            smallest[arities > 1] = self._region_of_wide
+            variables = self.variable_of_rank[self.factors[arities == 1].indices]
+            smallest[arities == 1] = len(self) - len(self.rank) + variables
             return smallest, masks
         smallest = sets.find(self.regions, self.factors)
         others = np.flatnonzero(smallest < 0)
@@ -92,6 +93,19 @@ class Poset:
         held = held.where(np.unique(held.inner, return_index=True)[1])
         smallest[others[held.inner]], masks[others[held.inner]] = held.outer, held.axes
         return smallest, masks
+
+    @functools.cached_property
+    def own_regions(self) -> dict[int, Int[np.ndarray, " factor"]]:
+        """The regions of each group whose factors all have one to themselves in a factor graph."""
+        if self.closed:
+            return {}
+        is_alone, found, start = np.bincount(self._region_of_wide) == 1, {}, 0
+        for group, scopes in enumerate(self.structure.scopes):
+            if scopes.shape[1] > 1 and len(scopes):
+                regions = self._region_of_wide[start : start + len(scopes)]
+                start += len(scopes)
+                found |= {group: regions} if is_alone[regions].all() else {}
+        return found
 
     @functools.cached_property
     def mobius(self) -> Int[np.ndarray, " pair"]:
@@ -154,40 +168,43 @@ class Poset:
             shapes += map(tuple, kinds.tolist())
         return shapes, number
 
-    def _factor_graph(self) -> tuple[Family, sets.Inclusions]:
-        wide = sets.sizes(self.factors) > 1
-        factors = sets.distinct(self.factors[wide])
+    def _factor_graph(self) -> tuple[Family, sets.Inclusions, Int[np.ndarray, " factor"]]:
+        """The regions, their pairs, and the region of each factor of several variables."""
+        factors = self.factors[sets.sizes(self.factors) > 1]
+        first = own = np.arange(factors.shape[0], dtype=np.int32)
+        if ((equal := sets.first_equal(factors)) != own).any():
+            first = np.where(self._table_sizes(factors) <= MOST_MERGED, equal, own)
+            factors = factors[first == own]
         regions = sets.stack(factors, self.factors[self.factors.shape[0] - len(self.rank) :])
-        self._table_sizes(regions)
         factor, axis = sets.ragged(sets.sizes(factors))
         single = factors.shape[0] + self.variable_of_rank[factors.indices]
-        return regions, sets.Inclusions(factor.astype(np.int32), single.astype(np.int32), 1 << axis)
+        pairs = sets.Inclusions(factor.astype(np.int32), single.astype(np.int32), 1 << axis)
+        return regions, pairs, np.cumsum(first == own, dtype=np.int32)[first] - 1
 
     def _close(self, groups: list[np.ndarray]) -> tuple[Family, sets.Inclusions]:
         clusters = sets.distinct(self.family(groups))
-        self._table_sizes(clusters, total=False)
+        self._check_tables(clusters, "a cluster", "Choose smaller clusters")
         # A factor inside a larger set would be a region with counting number 0, and change nothing.
         uncovered = sets.distinct(sets.outside(self.factors, clusters, strict=False))
-        self._table_sizes(uncovered, total=False)
+        advice = "Only a factor graph takes it, with a kind from jp.factors: leave out clusters="
+        self._check_tables(uncovered, "a factor", advice)
         regions = sets.intersections(
             sets.stack(clusters, sets.outside(uncovered, uncovered, strict=True))
         )
         return regions, sets.inclusions(regions, regions, strict=True)
 
-    def _table_sizes(self, regions: Family, total: bool = True) -> Int[np.ndarray, " region"]:
-        arity = sets.sizes(regions).max(initial=0)
-        bits = regions @ np.log2(self.states)
-        if arity > MAX_ARITY or bits.max(initial=0) >= 31:
+    def _check_tables(self, regions: Family, name: str, advice: str) -> None:
+        """Refuse a region whose table is too large to index."""
+        arities, bits = sets.sizes(regions), regions @ np.log2(self.states)
+        if (large := np.flatnonzero((arities > MAX_ARITY) | (bits >= 31))).size:
             raise ValueError(
-                f"the largest region has {arity} variables and 2^{bits.max():.0f} states; the"
-                f" limits are {MAX_ARITY} and 2^31. Choose smaller clusters"
+                f"{name} has {arities[large[0]]} variables and 2^{bits[large[0]]:.0f} states; the"
+                f" limits for a table are {MAX_ARITY} and 2^31. {advice}"
             )
-        entries = np.rint(np.exp2(bits)).astype(np.int64)
-        if total and entries.sum() > MAX_ENTRIES:
-            raise ValueError(
-                f"the regions' tables need {entries.sum()} entries; the limit is {MAX_ENTRIES}"
-            )
-        return entries
+
+    def _table_sizes(self, regions: Family) -> Int[np.ndarray, " region"]:
+        bits = np.minimum(regions @ np.log2(self.states), _COUNTLESS_BITS)
+        return np.rint(np.exp2(bits)).astype(np.int64)
 
     def _counting_numbers(self) -> Float[np.ndarray, " region"]:
         counting = np.ones(len(self))

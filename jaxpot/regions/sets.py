@@ -62,12 +62,18 @@ def lookup(matrix: Family, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
 
 def distinct(sets: Family) -> Family:
     """Each non-empty set once, in order of first appearance."""
+    is_kept = (first_equal(sets) == np.arange(sets.shape[0])) & (sizes(sets) > 0)
+    return sets if is_kept.all() else sets[is_kept]
+
+
+def first_equal(sets: Family) -> Int[np.ndarray, " set"]:
+    """For each set, the first row that equals it."""
     hashes = sets @ _keys(sets.shape[1])
     ordered = np.sort(hashes)
-    if (ordered[1:] != ordered[:-1]).all() and sizes(sets).all():
-        return sets
-    first = np.sort(_unique(hashes)[1])
-    return sets[first[sizes(sets)[first] > 0]]
+    if (ordered[1:] != ordered[:-1]).all():
+        return np.arange(len(hashes), dtype=np.int32)
+    kinds, first = _unique(hashes)
+    return first[np.searchsorted(kinds, hashes)]
 
 
 def ragged(lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

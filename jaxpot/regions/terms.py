@@ -27,6 +27,8 @@ BULK_ENTRIES = 2**11
 BULK_MOVES = 16
 # With more groups than this, each of which would add code, the ones with no bulk move are packed.
 UNPACKED_GROUPS = 8
+# Structured factors are `listed` if each has so few entries, or their whole group has.
+SMALL_TABLE, SMALL_GROUP = 2**8, 2**18
 
 
 @final
@@ -76,7 +78,7 @@ class Terms(eqx.Module):
 
     It reads a table (*states, factor) for each group in `unpacked`, then the vector of `pack`, if
     there is one. Last comes a table (most states, variable), through which evidence goes in and the
-    variables' marginals come out. `shapes` lists them all.
+    variables' marginals come out. `shapes` lists them all. Structured factors are left out.
     """
 
     bulk: tuple[BulkMove, ...]
@@ -86,6 +88,8 @@ class Terms(eqx.Module):
     unpacked: tuple[int, ...] = eqx.field(static=True)
     scattered_tables: tuple[int, ...] = eqx.field(static=True)
     shapes: tuple[tuple[int, ...], ...] = eqx.field(static=True)
+    # For each block of structured factors: its groups, and the shapes of their missing tables.
+    structured: tuple[tuple[tuple[int, tuple[int, ...]], ...], ...] = eqx.field(static=True)
     # Whether each variable is a region of its own.
     has_every_variable: bool = eqx.field(static=True)
 
@@ -97,7 +101,7 @@ class Terms(eqx.Module):
         bulk, rest = _moves(layout)
         packed = sorted(set(rest) - {move.group for move in bulk} - {last})
         packed = packed if packs and len(packed) > UNPACKED_GROUPS else []
-        self.unpacked = tuple(sorted(set(range(last)) - set(packed)))
+        self.unpacked = tuple(sorted(set(range(last)).difference(packed, *layout.structured)))
         self.pack = PackedGroups(structure, packed) if packed else None
         shapes = [(*given[group][1:], given[group][0]) for group in (*self.unpacked, last)]
         if self.pack is not None:
@@ -113,6 +117,9 @@ class Terms(eqx.Module):
                 scattered[block].append(np.stack([offset + read, written]))
             offset += math.prod(given[group])
         self.shapes = tuple(shapes)
+        self.structured = tuple(
+            tuple((k, given[k]) for k in groups) for groups in layout.structured
+        )
         self.has_every_variable = (
             int((sets.sizes(layout.poset.regions) == 1).sum()) == structure.variables
         )
@@ -120,6 +127,19 @@ class Terms(eqx.Module):
         self.scattered_tables = tuple(sorted({table_of[group] for group in rest}))
         joined = (np.concatenate(parts, axis=1) for parts in scattered)
         self.scattered = tuple((indices(read), indices(written)) for read, written in joined)
+
+    @property
+    def listed(self) -> list[int]:
+        """The blocks of structured factors that a search for a joint state reads as tables."""
+        return [
+            block
+            for block, ((_, (count, *states)), *others) in enumerate(self.structured)
+            if not others and math.prod(states) <= max(SMALL_TABLE, SMALL_GROUP // count)
+        ]
+
+    @property
+    def unlisted(self) -> list[int]:
+        return sorted(set(range(len(self.structured))) - set(self.listed))
 
     def arrange(self, energies: Sequence[Array]) -> list[Array]:
         """Lay the model's groups out as `add_to` reads them, without the table of variables."""
@@ -129,7 +149,7 @@ class Terms(eqx.Module):
         return tables
 
     def as_groups(self, tables: Sequence[Array], like: Sequence[Array]) -> list[Array]:
-        """The inverse of `arrange`."""
+        """The inverse of `arrange`. A group that it left out stays as in `like`."""
         groups = dict(
             zip(self.unpacked, (move_axis(table, -1, 0) for table in tables), strict=False)
         )
@@ -139,7 +159,7 @@ class Terms(eqx.Module):
                 self.pack.groups, jnp.split(fusion_barrier(tables[-1]), ends[:-1]), strict=True
             )
             groups |= {group: part.reshape(like[group].shape) for group, part in parts}
-        return [groups[group] for group in range(len(like))]
+        return [groups.get(group, given) for group, given in enumerate(like)]
 
     def add_to(self, tables: Tables, terms: Sequence[Array]) -> Tables:
         sums = list(tables)
@@ -173,7 +193,7 @@ def _moves(layout: Layout) -> tuple[list[BulkMove], dict[int, tuple[np.ndarray, 
     bulk, rest, links = [], {}, 0
     starts = sets.offsets(np.array([len(scope) for scope in scopes]))
     for group, (scope, start) in enumerate(zip(scopes, starts, strict=True)):
-        if scope.size == 0:
+        if scope.size == 0 or any(group in groups for groups in layout.structured):
             continue
         region = smallest[start : start + len(scope)]
         axes = _axes(masks[start : start + len(scope)], poset.rank[scope])

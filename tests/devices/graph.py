@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -84,6 +85,31 @@ def check_solve_and_its_gradient(mesh):
     # Every process raises, so that none is left waiting.
     with pytest.raises(Exception, match="beta is not finite"), jax.set_mesh(mesh):
         jax.block_until_ready(compiled(inputs[0], np.nan, *inputs[2:]))
+
+
+def check_structured_factors(mesh):
+    """Bits in padded checks, and labels beside a flat block, in unequal shares."""
+    random, edges = np.random.default_rng(0), jp.lattice((5, 7))
+    checks = [np.array([random.permutation(35)[:arity] for _ in range(5)]) for arity in (5, 3)]
+    parities = [jp.factors.Parity(random.random(5) < 0.5) for _ in checks]
+    pairs = jp.factors.Shared(random.normal(size=(3, 3)), random.uniform(0, 1, len(edges) - 3))
+    models = [
+        (checks, 2, parities, functools.partial(jp.diffuse, steps=5)),
+        ([edges[3:], edges[:3]], 3, [pairs, *random_energies([edges[:3]], 3)], jp.solve),
+    ]
+
+    def loss(energies, graph, method):
+        found = method(graph, energies, evidence={3: 1})
+        return found.log_partition, (found.marginals, found.factor_marginals, found.entropy)
+
+    gradient = eqx.filter_jit(eqx.filter_grad(loss, has_aux=True))
+    for scopes, states, energies, method in models:
+        scopes = [*scopes, np.arange(35)[:, None]]
+        energies = [*energies, *random_energies(scopes[-1:], states, 1.0)]
+        graphs = jp.RegionGraph(scopes, states, mesh=mesh), jp.RegionGraph(scopes, states)
+        sharded = fetch(gradient(energies, graphs[0], method))
+        if jax.process_index() == 0:
+            assert_same(sharded, gradient(energies, graphs[1], method), atol=1e-4)
 
 
 @simulated_only

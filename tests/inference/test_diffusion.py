@@ -12,7 +12,7 @@ from jaxpot._backend.tuning import is_tuned
 from jaxpot.inference.across_devices import graph_inputs
 from jaxpot.inference.scaling import scale
 from jaxpot.inference.sweeps.fastest import factor_weights, fastest_sweep
-from jaxpot.regions import layout, links, terms
+from jaxpot.regions import block_plans, links, terms
 from jaxpot.regions.blocks import DenseBlock, FlatBlock
 from tests.inference import by_hand
 
@@ -56,7 +56,7 @@ def test_flat_blocks_on_random_hypergraphs(float64, monkeypatch, seed):
     [((4, 5), False, [2], True), ((3, 6), True, [3, 2], True), ((4, 4), True, [18, 3], False)],
 )
 def test_dense_blocks_on_lattices(float64, monkeypatch, shape, periodic, counts, kikuchi):
-    monkeypatch.setattr(layout, "DENSE_WORK", 1)
+    monkeypatch.setattr(block_plans, "DENSE_WORK", 1)
     monkeypatch.setattr(terms, "BULK_ENTRIES", 16)
     random = np.random.default_rng(0)
     states, edges = np.resize(counts, np.prod(shape)), jp.lattice(shape, periodic)
@@ -77,7 +77,7 @@ def binary_factors():
 
 
 def test_log_odds_on_a_binary_factor_graph(float64, monkeypatch):
-    monkeypatch.setattr(layout, "DENSE_WORK", 1)
+    monkeypatch.setattr(block_plans, "DENSE_WORK", 1)
     factors = binary_factors()
     graph = jp.RegionGraph(by_hand.grouped(factors)[0], 2)
     assert graph.operators.odds is not None
@@ -91,8 +91,8 @@ def test_log_odds_keep_their_digits_beside_zeros_and_huge_fields(monkeypatch):
     energies[1][4, 0, 1] = energies[1][7, 0] = energies[2][5, 1, 0, 1] = np.inf
 
     def run(regions):
-        monkeypatch.setattr(layout, "DENSE_WORK", 1)
-        monkeypatch.setattr(layout, "DENSE_REGIONS", regions)
+        monkeypatch.setattr(block_plans, "DENSE_WORK", 1)
+        monkeypatch.setattr(block_plans, "DENSE_REGIONS", regions)
         graph = jp.RegionGraph(scopes, 2)
 
         def loss(energies):
@@ -111,7 +111,7 @@ def test_log_odds_keep_their_digits_beside_zeros_and_huge_fields(monkeypatch):
 
 @pytest.mark.parametrize("states", [2, 3])
 def test_sums_of_products_give_way_to_logarithms_before_they_underflow(monkeypatch, states):
-    monkeypatch.setattr(layout, "DENSE_WORK", 1)
+    monkeypatch.setattr(block_plans, "DENSE_WORK", 1)
     random, scopes = np.random.default_rng(0), [np.add.outer(np.arange(13), [2, 0, 5]) % 13]
     scopes.append(np.arange(13)[:, None])
     graph = jp.RegionGraph(scopes, states)
@@ -193,7 +193,7 @@ def test_the_float32_sweep_and_its_gradient_follow_the_closed_form(states, kind)
     graph = jp.RegionGraph([scopes], states)
     scaled = jax.eval_shape(scale, *graph_inputs(graph, [tables], 1.0, None))
     weights = jax.eval_shape(factor_weights, graph.operators, scaled)
-    assert type(fastest_sweep(graph.operators, weights).factors[0]).__name__ == kind
+    assert type(fastest_sweep(graph.operators, (), weights).factors[0]).__name__ == kind
 
     def closed_form(step):
         factors = list(zip(scopes, tables + step * direction, strict=True))

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 
 import jaxpot as jp
 from jaxpot.inference.solvers import fallback
-from jaxpot.regions import layout
+from jaxpot.regions import block_plans
 from jaxpot.regions.poset import Poset
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
@@ -98,7 +98,7 @@ def test_the_sweep_reads_fractional_counting_numbers(float64, monkeypatch, copie
         return np.where(degrees > 0, 1 - degrees * 2 / 3, 2 / 3)
 
     monkeypatch.setattr(Poset, "_counting_numbers", two_thirds)
-    monkeypatch.setattr(layout, "DENSE_WORK", 1)
+    monkeypatch.setattr(block_plans, "DENSE_WORK", 1)
     edges = np.concatenate([TRIANGLE + 3 * copy for copy in range(copies)])
 
     def energies(field):

@@ -1,7 +1,6 @@
 """`exact` and `sample`, and the log-weights that every query on a junction tree starts from."""
 
 import functools
-from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -16,10 +15,11 @@ from jaxpot.elimination.junction.passes import draw
 from jaxpot.elimination.junction.plan import MEMORY
 from jaxpot.elimination.junction.statistics import Query, Statistics, statistics
 from jaxpot.inference.derivatives.implicit import differentiable_if
-from jaxpot.inference.inputs import Energies, Evidence, checked_inputs, invalid
+from jaxpot.inference.inputs import Energies, Evidence, GivenEnergies, checked_inputs, invalid
 from jaxpot.inference.offsets import centred, centred_on_host, centres_host_energies, with_offset
 from jaxpot.inference.solution import Solution
 from jaxpot.inference.status import Status, input_status, require_success
+from jaxpot.inference.structured_groups import expands_structured
 from jaxpot.models.model import evidence_array, observations
 from jaxpot.regions.graph import RegionGraph, checked_structure
 from jaxpot.regions.structure import Structure
@@ -27,10 +27,11 @@ from jaxpot.regions.structure import Structure
 MAX_SAMPLED_STATES = 2**28
 
 
+@expands_structured
 @centres_host_energies
 def exact(
     graph: RegionGraph,
-    energies: Sequence[ArrayLike],
+    energies: GivenEnergies,
     beta: ArrayLike = 1.0,
     evidence: Evidence = None,
     throw: bool = True,
@@ -69,7 +70,7 @@ def exact(
 
 def sample(
     graph: RegionGraph,
-    energies: Sequence[ArrayLike],
+    energies: GivenEnergies,
     key: PRNGKeyArray,
     samples: int,
     beta: ArrayLike = 1.0,

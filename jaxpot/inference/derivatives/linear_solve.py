@@ -121,7 +121,7 @@ def solve_linear(
     found = start = LinearSolution(
         zeros, jnp.zeros_like(first_error), first_error, first_error == 0
     )
-    for memory in _memories(sum(block.source.size for block in at.sweep.operators.outer)):
+    for memory in _memories(at.sweep.operators.message_entries):
         found = tree_where(found.converged, found, start)
         found = shard_map_compat.while_loop(
             lambda last: ~last.solution.converged & (last.steps < at.max_steps),

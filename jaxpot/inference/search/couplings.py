@@ -22,12 +22,12 @@ def energy_ranges(terms: Terms, tables: Sequence[Array]) -> Float[Array, " facto
     """The largest energy of each factor, in arranged `tables` whose least energies are 0."""
     ranges = [
         reduce_axis(table.reshape(-1, table.shape[-1]), 0, "max")[0]
-        for table in tables[: len(terms.unpacked)]
+        for table in tables[: len(terms.unpacked) + len(terms.listed)]
         if table.size
     ]
     if terms.pack is not None:
         ranges.append(terms.pack.factors.reduce(tables[-1], "max"))
-    return fusion_barrier(jnp.concatenate(ranges))
+    return fusion_barrier(jnp.concatenate(ranges)) if ranges else jnp.zeros(0)
 
 
 def coupling_ranges(terms: Terms, tables: Sequence[Array], ranges: Array) -> Array:

@@ -47,8 +47,9 @@ class Model(NamedTuple):
     observed: Int[Array, " variable"]
 
     def energies(self, states: Int[Array, "sample variable"]) -> Float[Array, "sample factor"]:
+        none = jnp.zeros((len(states), 0), self.joined.dtype)
         return jnp.concatenate(
-            [each.energies(self.joined, states) for each in self.factors.lists], 1
+            [none, *(each.energies(self.joined, states) for each in self.factors.lists)], 1
         )
 
     def is_frustrated(self, energies: Float[Array, " factor"]) -> Bool[Array, ""]:

@@ -13,6 +13,7 @@ from jaxpot._backend.shard_map_compat import varying_like
 from jaxpot._errors import is_traced
 from jaxpot.checks import count
 from jaxpot.inference.inputs import Inputs, check_setting, checked_state
+from jaxpot.inference.joint_states import penalties
 from jaxpot.inference.scaling import ScaledEnergies, scale
 from jaxpot.inference.search import starts as starting
 from jaxpot.inference.search.components import Components, components_of
@@ -114,7 +115,9 @@ def checked_settings(
         starts = 1
     loops = Loops(
         starts,
-        graph.factor_index if starts != 1 and graph.factor_index.couplings else None,
+        graph.factor_index
+        if starts != 1 and (graph.factor_index.couplings or graph.terms.structured)
+        else None,
         components_of(graph) if starts != 1 else None,
         first_state,
         first_state if known_state is None else known_state,
@@ -148,7 +151,7 @@ def _begin(
     operators, dtype = inputs.operators, inputs.beta.dtype
     first_step, safe_step = (jnp.asarray(step, dtype) for step in settings.step_sizes)
     tolerances = jnp.array(settings.tolerances, dtype)
-    sweep = fastest_sweep(operators, factor_weights(operators, frozen))
+    sweep = fastest_sweep(operators, frozen.structured, factor_weights(operators, frozen))
     start, change = _given_start(inputs, settings, frozen)
 
     plan, tol = None, _first_tolerance(tolerances[0], settings.warm)
@@ -198,8 +201,8 @@ def _given_start(inputs: Inputs, settings: Settings, scaled: ScaledEnergies) -> 
         return starting.warm_flux(scaled, settings.warm)
     if settings.loops is None or settings.loops.first_state is None:
         return inputs.operators.zero_slots(inputs.beta.dtype), unrelated
-    penalties = starting.penalties(inputs, _padded(settings.loops.first_state, inputs))
-    return tuple(starting.ordering_strength(scaled) * part for part in penalties), unrelated
+    differences = penalties(inputs, _padded(settings.loops.first_state, inputs))
+    return tuple(starting.ordering_strength(scaled) * part for part in differences), unrelated
 
 
 def _plan(loops: Loops, order: Order, tol: Array, change: Array) -> Plan:

@@ -12,12 +12,15 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 from jaxpot._backend.barriers import opaque
 from jaxpot._backend.unrolling import cond_on_any
 from jaxpot._errors import is_traced
+from jaxpot.factors.forbidden import is_forbidden
 from jaxpot.inference.inputs import Inputs
+from jaxpot.inference.joint_states import penalties
 from jaxpot.inference.pytrees import tree_max, tree_where
-from jaxpot.inference.scaling import ScaledEnergies, is_forbidden
+from jaxpot.inference.scaling import ScaledEnergies
 from jaxpot.inference.search.couplings import are_weak, coupling_ranges, energy_ranges
 from jaxpot.inference.search.forwarding import jit_without_copies
 from jaxpot.inference.search.ordered_state import Model, ordered_state
+from jaxpot.inference.search.plain_states import plain_states, structured_totals
 from jaxpot.inference.solution import Solution
 from jaxpot.inference.sweeps.sweep import largest_move
 from jaxpot.regions.blocks import Block
@@ -65,9 +68,9 @@ def warm_start(operators: Operators, init: Solution | None) -> WarmStart | None:
         return None
     if not isinstance(init, Solution) or init.flux is None or init.potential is None:
         raise ValueError("init must be a solution from jp.solve or jp.diffuse")
-    wanted = [block.source.shape for block in operators.outer]
+    wanted = [block.slots_shape for block in operators.outer]
     wanted += [block.shape for block in operators.blocks]
-    if [part.shape for part in (*init.flux, *init.potential)] != wanted:
+    if [part.shape for part in (*init.flux, *init.potential)][: len(wanted)] != wanted:
         raise ValueError(
             "init is a solution on another region graph, or a batch of solutions (use jax.vmap)"
         )
@@ -79,10 +82,14 @@ def warm_flux(scaled: ScaledEnergies, warm: WarmStart) -> tuple[Slots, Float[Arr
     dtype = scaled.largest.dtype
     flux, before = jax.tree.map(lambda part: lax.stop_gradient(part).astype(dtype), warm[:2])
     flux = tuple(jnp.where(jnp.isfinite(part), part, 0) for part in flux)
-    change = tree_max(
-        jnp.where(is_forbidden(new) & is_forbidden(old), 0, jnp.abs(new - old))
-        for new, old in zip(lax.stop_gradient(scaled.potential), before, strict=True)
-    )
+    now = lax.stop_gradient(scaled.parameters)
+    if [part.shape for part in now] == [part.shape for part in before]:
+        change = tree_max(
+            jnp.where(is_forbidden(new) & is_forbidden(old), 0, jnp.abs(new - old))
+            for new, old in zip(now, before, strict=True)
+        )
+    else:  # Structured factors of another kind.
+        change = largest_move(scaled.largest)
     is_stale = (change > 0) & (tree_max(map(jnp.abs, flux)) > STALE * largest_move(scaled.largest))
     return tuple(jnp.where(is_stale, 0, part) for part in flux), jnp.where(
         is_stale, jnp.inf, change
@@ -114,7 +121,10 @@ def _bound_couplings(
     index, dtype = opaque(index), scaled.largest.dtype
     is_free = _observed(inputs, index) < 0
     ranges = energy_ranges(inputs.terms, scaled.factor_tables)
-    is_weak = are_weak(index, coupling_ranges(inputs.terms, scaled.factor_tables, ranges), is_free)
+    is_weak = jnp.array(False)
+    if not inputs.terms.unlisted:
+        couplings = coupling_ranges(inputs.terms, scaled.factor_tables, ranges)
+        is_weak = are_weak(index, couplings, is_free)
     nothing = inputs.operators.zero_slots(dtype), jnp.full((), -jnp.inf, dtype), jnp.array(True)
     most_entropy = jnp.sum(jnp.log(jnp.where(is_free, index.states, 1).astype(dtype)))
     return Order(is_weak, *nothing, ordering_strength(scaled), most_entropy), ranges
@@ -129,20 +139,28 @@ def _search_order(
     weak: Order,
     ranges: Float[Array, " factor"],
 ) -> Order:
-    index = opaque(index)
-    observed, strengths = _observed(inputs, index), jnp.minimum(ranges, 1 + scaled.largest)
-    model = Model(index, join(scaled.factor_tables), strengths, observed)
-    states = ordered_state(model, inputs.terms.shapes[-1][0])[None]
+    index, dtype = opaque(index), scaled.largest.dtype
+    observed, strengths = (
+        _observed(inputs, index),
+        jnp.minimum(ranges.astype(dtype), 1 + scaled.largest),
+    )
+    model = Model(index, join([jnp.zeros(0, dtype), *scaled.factor_tables]), strengths, observed)
+    candidates = [ordered_state(model, inputs.terms.shapes[-1][0])[None]] if index.couplings else []
+    if inputs.terms.unlisted:
+        candidates.append(plain_states(inputs, scaled, index.states))
     if known is not None:
         given = jnp.where(observed < 0, jnp.clip(known, 0, index.states - 1), observed)
-        states = jnp.concatenate([given[None], states])
+        candidates.append(given[None])
+    states = jnp.concatenate(candidates)
     energies = model.energies(states)
-    totals = jnp.sum(energies, axis=1)
-    best = jnp.where(totals[0] < totals[-1], 0, len(totals) - 1)
+    others, is_costly = structured_totals(inputs, scaled, states)
+    totals = jnp.sum(energies, axis=1) + others
+    best = jnp.argmin(totals) if len(totals) > 1 else 0
     found = weak._replace(
         penalties=penalties(inputs, states[best]),
         log_weight=-totals[best],
-        is_frustrated=model.is_frustrated(energies[best]),
+        is_frustrated=is_costly[best]
+        | (bool(index.couplings) and model.is_frustrated(energies[best])),
     )
     # Under `vmap`, the search runs for every member if one needs it.
     return tree_where(weak.is_weak, weak, found)
@@ -163,15 +181,6 @@ def assume_order(
     unknown = jnp.full_like(scaled.largest, -jnp.inf)
     found = penalties(inputs, state), unknown, jnp.array(True)
     return Order(jnp.array(False), *found, ordering_strength(scaled), most_entropy=-unknown)
-
-
-def penalties(inputs: Inputs, state: Int[Array, " variable"]) -> Slots:
-    """On each entry of each slot, how many of its variables differ from `state`."""
-    operators, terms, dtype = inputs.operators, inputs.terms, inputs.beta.dtype
-    *others, shape = terms.shapes
-    differs = (state[None] != lax.broadcasted_iota(state.dtype, shape, 0)).astype(dtype)
-    tables = [*(jnp.zeros(each, dtype) for each in others), differs]
-    return operators.below(operators.zeta(terms.add_to(operators.zero_tables(dtype), tables)))
 
 
 def ordering_strength(scaled: ScaledEnergies) -> Float[Array, ""]:

@@ -13,18 +13,21 @@ from jax import lax
 from jaxtyping import Array, Bool, Int
 
 from jaxpot._backend.unrolling import cond_on_any
-from jaxpot.factors.tables import DenseTables
+from jaxpot.factors.forbidden import is_forbidden
+from jaxpot.factors.interface import Factors
 from jaxpot.inference.pytrees import tree_sum, tree_where
-from jaxpot.inference.scaling import is_forbidden
 from jaxpot.inference.solvers.anderson import Anderson
 from jaxpot.inference.solvers.convergence import SWEEPS_PER_CHECK, Iterate, Problem
 from jaxpot.inference.solvers.iteration import Solver
+from jaxpot.inference.sweeps.fastest import table_sweep
 from jaxpot.regions.blocks import Block
 from jaxpot.regions.operators import Operators, Slots, Tables
 
 DESCENT_SWEEPS = 300
 # The inner loop has done enough once its error is this share of the move that it proposes.
 INNER_ACCURACY = 0.3
+# With no tables, and messages larger than this, a long history would take most of the memory.
+LARGE_MESSAGES = 2**21
 
 
 class _Bound(NamedTuple):
@@ -62,7 +65,9 @@ class DoubleLoop(Solver):
         operators = problem.sweep.operators
         uniform = tuple(map(jnp.zeros_like, problem.potential[: operators.inner_count]))
         bound = _Bound(problem.start[_middle_blocks(operators) :], uniform)
-        return _Descent(bound, jnp.array(not self.accelerate_first), Anderson().init(problem, run))
+        return _Descent(
+            bound, jnp.array(not self.accelerate_first), _finisher(problem).init(problem, run)
+        )
 
     def step(self, problem: Problem, run: Iterate, state: _Descent) -> tuple[Iterate, _Descent]:
         """A descent, if the last try to finish has stalled, and a step of the next try."""
@@ -71,7 +76,7 @@ class DoubleLoop(Solver):
         def descend() -> tuple[Iterate, _Bound]:
             left = problem.max_steps - run.steps - 3 * SWEEPS_PER_CHECK
             sweeps = jnp.where(state.is_due, jnp.clip(left, 0, DESCENT_SWEEPS), 0)
-            bound = _descend(operators, problem.potential, state.bound, sweeps)
+            bound = _descend(problem, state.bound, sweeps)
             descended = run.restart_if(sweeps > 0, problem.sweep.encode(_as_flux(operators, bound)))
             return descended._replace(steps=run.steps + sweeps), bound
 
@@ -80,14 +85,19 @@ class DoubleLoop(Solver):
         finisher = state.finisher._replace(
             deadline=state.finisher.deadline + after.steps - run.steps
         )
-        after, finisher = Anderson().step(problem, after, finisher)
+        after, finisher = _finisher(problem).step(problem, after, finisher)
         return after._replace(stalled=jnp.array(False)), _Descent(bound, after.stalled, finisher)
 
 
-def _descend(
-    operators: Operators, potential: Tables, bound: _Bound, sweeps: Int[Array, ""]
-) -> _Bound:
+def _finisher(problem: Problem) -> Anderson:
+    is_large = problem.sweep.operators.message_entries > LARGE_MESSAGES
+    return Anderson(memory=2) if is_large and problem.sweep.structured else Anderson()
+
+
+def _descend(problem: Problem, bound: _Bound, sweeps: Int[Array, ""]) -> _Bound:
+    operators, potential = problem.sweep.operators, problem.potential
     middle = _middle_blocks(operators)
+    factors = table_sweep(operators, problem.sweep.structured).factors[middle:]
     maximal, zeros = operators.outer[middle:], tuple(map(jnp.zeros_like, potential))
     energies = operators.weigh_tables(potential[operators.inner_count :], -1)
 
@@ -109,12 +119,8 @@ def _descend(
         for block, one in zip(maximal, ones, strict=True)
     ]
 
-    def marginals_of(block: Block, energy: Array, multipliers: Array) -> Array:
-        return (
-            DenseTables()
-            .beliefs(block, energy, jnp.zeros_like(multipliers), multipliers)
-            .log_marginals
-        )
+    def marginals_of(own: Factors, block: Block, energy: Array, multipliers: Array) -> Array:
+        return own.beliefs(block, energy, jnp.zeros_like(multipliers), multipliers).log_marginals
 
     def log_belief(block: Block, own: Array, pull: Array, holders: Array, anchor: Array) -> Array:
         counting = block.on_tables(block.counting.astype(own.dtype))
@@ -126,7 +132,7 @@ def _descend(
 
     def step(_: Array, bound: _Bound) -> _Bound:
         multipliers = operators.weigh(bound.multipliers, -1)
-        marginals = tuple(map(marginals_of, maximal, energies, multipliers))
+        marginals = tuple(map(marginals_of, factors, maximal, energies, multipliers))
 
         def differences(first: Slots, second: Slots) -> Slots:
             return tuple(
@@ -169,4 +175,4 @@ def _middle_blocks(operators: Operators) -> int:
 
 def _on_all_pairs(operators: Operators, maximal: Slots) -> Slots:
     middle = operators.outer[: _middle_blocks(operators)]
-    return (*(jnp.zeros(block.source.shape, maximal[0].dtype) for block in middle), *maximal)
+    return (*(jnp.zeros(block.slots_shape, maximal[0].dtype) for block in middle), *maximal)

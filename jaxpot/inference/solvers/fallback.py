@@ -66,7 +66,9 @@ def _resume(
     solver: Solver, problem: Problem, run: Iterate, is_last: bool, report: Report | None
 ) -> Iterate:
     # What is seldom needed does without the second path of the products, to compile sooner.
-    problem = problem._replace(sweep=fastest_sweep(problem.sweep.operators))
+    problem = problem._replace(
+        sweep=fastest_sweep(problem.sweep.operators, problem.sweep.structured)
+    )
     return iterate(
         solver, problem, run._replace(stalled=jnp.array(False)), is_last=is_last, report=report
     )

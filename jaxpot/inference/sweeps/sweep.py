@@ -14,9 +14,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxpot._backend.barriers import fusion_barrier
+from jaxpot.factors.forbidden import is_forbidden
 from jaxpot.factors.interface import Factors
+from jaxpot.factors.structured import StructuredFactors
 from jaxpot.inference.pytrees import tree_sum
-from jaxpot.inference.scaling import is_forbidden
 from jaxpot.regions.blocks import Block
 from jaxpot.regions.operators import Operators, Slots, Tables
 
@@ -74,6 +75,11 @@ class Sweep(eqx.Module):
     operators: eqx.AbstractVar[Operators]
     factors: eqx.AbstractVar[tuple[Factors, ...]]
 
+    @property
+    def structured(self) -> tuple[StructuredFactors, ...]:
+        """The factors whose energies are held here, and are not in the potential."""
+        return tuple(each for each in self.factors if isinstance(each, StructuredFactors))
+
     def beliefs(self, potential: Tables, flux: Slots) -> Beliefs:
         """The beliefs of βh + δφ."""
         return _beliefs(self, potential, flux)
@@ -122,6 +128,8 @@ def _beliefs(sweep: Sweep, potential: Tables, flux: Slots) -> Beliefs:
         log_tables = (*leaves, *(each.log_tables for each in outer))
         if not operators.two_level:
             log_below = operators.below(log_tables)
+        pairs = zip(log_below, outer, strict=True)
+        log_below = tuple(given if x.log_below is None else x.log_below for given, x in pairs)
         log_marginals = tuple(each.log_marginals for each in outer)
         terms = (*terms, *(each.log_partitions for each in outer))
         return Beliefs(log_tables, log_below, log_marginals, terms)

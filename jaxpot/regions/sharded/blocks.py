@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar, final
+from typing import Any, NamedTuple, TypeVar, final
 
 import equinox as eqx
 import jax
@@ -17,6 +17,7 @@ from jaxpot.regions.blocks import Block, DenseBlock, FlatBlock, ReductionStage
 from jaxpot.regions.counting import CountingNumbers
 from jaxpot.regions.indexing import indices
 from jaxpot.regions.sharded.partition import Partition, local_segments, per_device
+from jaxpot.regions.structured_block import StructuredBlock
 
 T = TypeVar("T")
 
@@ -56,46 +57,52 @@ class ShardedBlock(Block):
     def is_padded(self) -> bool:
         return self.present is not None or self.local.is_padded
 
+    @property
+    def has_tables(self) -> bool:
+        return self.local.has_tables
+
     def total(self, tables: Array, how: Reduction) -> Array:
-        return self._zero_on_padding(self._each(lambda block, x: block.total(x, how), tables), how)
+        return self._zero_on_padding(
+            self.on_each_device(lambda block, x: block.total(x, how), tables), how
+        )
 
     def on_tables(self, per_region: Array) -> Array:
-        return self._each(
+        return self.on_each_device(
             lambda block, x: jnp.broadcast_to(block.on_tables(x), block.shape), per_region
         )
 
     def on_slots(self, per_region: Array) -> Array:
-        return self._each(
+        return self.on_each_device(
             lambda block, x: jnp.broadcast_to(block.on_slots(x), block.source.shape), per_region
         )
 
     def broadcast_sum(self, slots: Array) -> Array:
-        return self._each(
+        return self.on_each_device(
             lambda block, x: jnp.broadcast_to(block.broadcast_sum(x), block.shape), slots
         )
 
     def marginals(self, tables: Array, how: Reduction) -> tuple[Array, Array]:
-        slots, totals = self._each(lambda block, x: block.marginals(x, how), tables)
+        slots, totals = self.on_each_device(lambda block, x: block.marginals(x, how), tables)
         return slots, self._zero_on_padding(totals, how)
 
     def slot_sums(self, slots: Array) -> Array:
-        return self._each(type(self.local).slot_sums, slots)
+        return self.on_each_device(type(self.local).slot_sums, slots)
 
     def fill_slots(self, per_slot: Array) -> Array:
-        return self._each(type(self.local).fill_slots, per_slot)
+        return self.on_each_device(type(self.local).fill_slots, per_slot)
 
     def mobius(self, slots: Array) -> Array:
-        return self._each(type(self.local).mobius, slots)
+        return self.on_each_device(type(self.local).mobius, slots)
 
     def slot_mobius(self, dtype: DTypeLike) -> Array:
-        return self.pad(self._each(lambda block: block.slot_mobius(dtype)))
+        return self.pad(self.on_each_device(lambda block: block.slot_mobius(dtype)))
 
     def pad(self, slots: Array, value: float = 0.0) -> Array:
         slots = self.local.pad(slots, value)
         return slots if self.present is None else jnp.where(self.present, slots, value)
 
     def entry_numbers(self) -> Int[Array, "*slots"]:
-        return self._each(type(self.local).entry_numbers)
+        return self.on_each_device(type(self.local).entry_numbers)
 
     def without_padding(self, per_region: Array) -> Array:
         return jnp.where(self.is_real, per_region, 0)
@@ -104,10 +111,10 @@ class ShardedBlock(Block):
         return self.places
 
     def total_variation(self, log_first: Array, log_second: Array) -> Array:
-        return self._each(type(self.local).total_variation, log_first, log_second)
+        return self.on_each_device(type(self.local).total_variation, log_first, log_second)
 
-    def _each(self, method: Callable[..., T], *arrays: Array) -> T:
-        return per_device(self.mesh, method, self.local, *arrays)
+    def on_each_device(self, function: Callable[..., T], *arrays: Any) -> T:
+        return per_device(self.mesh, function, self.local, *arrays)
 
     def _zero_on_padding(self, totals: Array, how: Reduction) -> Array:
         return totals if how == "max" else self.without_padding(totals)
@@ -144,6 +151,12 @@ def shard_block(
         source, table_shape = source.reshape(-1, size), (*block.states, size)
         marks = None if present.all() else jnp.asarray(present.reshape(source.shape))
         local = DenseBlock(counting, indices(source), marks, block.states, block.slots)
+        present = None
+    elif isinstance(block, StructuredBlock):
+        source, table_shape = source.reshape(-1, size), (1, size)
+        marks = None if present.all() else jnp.asarray(present.reshape(source.shape))
+        rows = indices(partitions.regions.split(np.arange(block.shape[-1]), 0).ravel())
+        local = StructuredBlock(counting, indices(source), marks, rows, block.states)  # pyright: ignore[reportCallIssue]
         present = None
     else:
         assert isinstance(block, FlatBlock)

@@ -1,7 +1,6 @@
 """From a layout on the host to each device's shard of its index tables."""
 
 import contextlib
-import functools
 
 import jax
 import numpy as np
@@ -12,13 +11,12 @@ from jaxpot.regions.layout import Layout
 from jaxpot.regions.sharded.blocks import BlockPartition
 from jaxpot.regions.sharded.operators import ShardedOperators, shard_operators
 from jaxpot.regions.sharded.owners import owners
-from jaxpot.regions.sharded.partition import distribute
 from jaxpot.regions.sharded.terms import ShardedTerms
 from jaxpot.regions.terms import Terms
 
 
 def shard(layout: Layout, mesh: Mesh) -> tuple[ShardedTerms, ShardedOperators, FactorIndex]:
-    """The whole tables are built in the host's memory, and only shards reach the devices."""
+    """The devices' shards end to end, still in the host's memory."""
     off_the_mesh = contextlib.nullcontext() if get_abstract_mesh().empty else jax.set_mesh(None)
     with off_the_mesh, jax.default_device(jax.local_devices(backend="cpu")[0]):
         whole = Terms(layout, packs=False), layout.operators()
@@ -30,4 +28,4 @@ def shard(layout: Layout, mesh: Mesh) -> tuple[ShardedTerms, ShardedOperators, F
         ]
         parts = ShardedTerms(terms, partitions, mesh), shard_operators(operators, partitions, mesh)
         index = FactorIndex(layout.poset.structure, terms, mesh.size)
-    return jax.tree.map(functools.partial(distribute, mesh), (*parts, index))
+    return *parts, index

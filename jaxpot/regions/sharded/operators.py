@@ -11,7 +11,7 @@ from jaxtyping import Array
 
 from jaxpot._backend.barriers import fusion_barrier
 from jaxpot.regions import sets
-from jaxpot.regions.blocks import DenseBlock
+from jaxpot.regions.blocks import DenseBlock, FlatBlock
 from jaxpot.regions.indexing import PaddedSum, ScatteredSum, take
 from jaxpot.regions.operators import Operators, Slots, Tables, join
 from jaxpot.regions.sharded.blocks import BlockPartition, ShardedBlock, shard_block
@@ -36,14 +36,17 @@ class ShardedOperators(Operators):
 
     @property
     def dense_outer(self) -> tuple[DenseBlock | None, ...]:
-        # To a dense block, a padded region is one with no energy and no neighbours. A flat block
+        local = (block.local for block in self.blocks[self.first_outer :])
+        return tuple(x if isinstance(x, DenseBlock) and not self._has_flat else None for x in local)
+
+    @property
+    def _has_flat(self) -> bool:
+        # To other blocks, a padded region is one with no energy and no neighbours. A flat block
         # does not know its padding, so with one of those, operations go to the devices one by one.
-        local = [block.local for block in self.blocks[self.first_outer :]]
-        dense = tuple(block for block in local if isinstance(block, DenseBlock))
-        return dense if len(dense) == len(local) else (None,) * len(local)
+        return any(isinstance(block.local, FlatBlock) for block in self.blocks[self.first_outer :])
 
     def on_each_device(self, function: Callable[..., T], *arrays: Any) -> T:
-        if not all(self.dense_outer):
+        if self._has_flat:
             return function(self, *arrays)
         local = dataclasses.replace(self, blocks=tuple(block.local for block in self.blocks))
         return per_device(self.mesh, function, local, *arrays)

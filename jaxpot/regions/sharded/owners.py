@@ -6,6 +6,7 @@ from scipy.sparse.csgraph import reverse_cuthill_mckee
 
 from jaxpot.regions import sets
 from jaxpot.regions.layout import Layout
+from jaxpot.regions.poset import MAX_ARITY
 
 
 def owners(layout: Layout, devices: int) -> Int[np.ndarray, " region"]:
@@ -24,12 +25,15 @@ def owners(layout: Layout, devices: int) -> Int[np.ndarray, " region"]:
         owner = np.zeros(len(poset), np.int32)
         for plan in layout.plans:
             regions = plan.regions[np.argsort(centres[plan.regions], kind="stable")]
-            weights = work[regions] if plan.slots is None else np.ones(len(regions))
+            weights = (
+                work[regions] if plan.slots is None and not plan.groups else np.ones(len(regions))
+            )
             owner[regions] = sets.offsets(weights) * devices // weights.sum()
         return owner
 
-    neighbours = (poset.regions.T @ poset.regions).tocsr()
-    banded = np.argsort(reverse_cuthill_mckee(neighbours, symmetric_mode=True))
+    # A factor of thousands of variables would make them all neighbours.
+    narrow = poset.regions[sets.sizes(poset.regions) <= MAX_ARITY]
+    banded = np.argsort(reverse_cuthill_mckee((narrow.T @ narrow).tocsr(), symmetric_mode=True))
     return min(
         map(along, (poset.variable_of_rank, banded)),
         key=lambda owner: np.count_nonzero(owner[outer] != owner[inner]),

@@ -43,7 +43,7 @@ class ShardedTerms(Terms):
             terms.unpacked,
             terms.scattered_tables,
         )
-        self.has_every_variable = terms.has_every_variable
+        self.structured, self.has_every_variable = terms.structured, terms.has_every_variable
         self.counts, self.mesh = tuple(shape[-1] for shape in terms.shapes), mesh
         counts, devices = np.array(self.counts), mesh.size
         chunks = -(-counts // devices)

@@ -2,12 +2,14 @@
 
 The rule for the beliefs is symmetric, and so runs one fast sweep in both modes. But the slope of
 ln p is 1 / p, which overflows. Here the flux itself is differentiated, and reverse mode runs the
-transposed sweep.
+transposed sweep. That needs no tables, so it gives every derivative of a structured model too.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -22,34 +24,36 @@ from jaxpot.inference.derivatives.linear_solve import (
     solve_linear,
     weighted_size,
 )
-from jaxpot.inference.sweeps.sweep import bethe_kikuchi_flux
+from jaxpot.inference.sweeps.sweep import Beliefs, Sweep, bethe_kikuchi_flux
 from jaxpot.regions.operators import Slots, Tables
 
 # Where the logarithms still differ by this much, a state is fading out, and has no derivative.
 FADING = 1e-2
 
 
-def implicit_log_beliefs(potential: Tables, at: FixedPoint, throw: bool) -> Tables:
-    return at.sweep.beliefs(potential, _equilibrium_flux(potential, at, throw)).log_tables
-
-
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
-def _equilibrium_flux(potential: Tables, at: FixedPoint, throw: bool) -> Slots:
+def equilibrium_flux(potential: Tables, at: FixedPoint, throw: bool) -> Slots:
+    """The flux, as a function of the potential and of the sweep's structured factors."""
     return at.flux
 
 
-@_equilibrium_flux.defjvp
+@equilibrium_flux.defjvp
 def _flux_jvp(throw: bool, primals: tuple[Tables, FixedPoint], tangents: tuple) -> tuple:
     potential, at = primals
-    flux = _equilibrium_flux(potential, at, throw)
+    flux = equilibrium_flux(potential, at, throw)
     if not flux:
         return flux, flux
-    _, linear = jax.linearize(lambda *point: at.sweep.beliefs(*point).log_residual, potential, flux)
-    still = tuple(map(jnp.zeros_like, potential))
-    effect = opaque(linear(tangents[0], tuple(map(jnp.zeros_like, flux))))
+    energies, change = _energies(potential, at.sweep), _energies(tangents[0], tangents[1].sweep)
+
+    def log_residual(energies: tuple, flux: Slots) -> Slots:
+        return _beliefs(at.sweep, energies, flux).log_residual
+
+    _, linear = jax.linearize(log_residual, energies, flux)
+    still = jax.tree.map(jnp.zeros_like, energies)
+    effect = opaque(linear(change, tuple(map(jnp.zeros_like, flux))))
 
     def solve(matvec: Callable[[Slots], Slots], target: Slots, transposed: bool) -> Slots:
-        found, reliable = _solve(lax.stop_gradient(potential), at, matvec, target, transposed)
+        found, reliable = _solve(*lax.stop_gradient((potential, at)), matvec, target, transposed)
         found = tuple(jnp.where(reliable, part, jnp.nan) for part in found)
         return (
             require(found, reliable | ~at.converged, RuntimeError(SINGULAR), throw=True)
@@ -62,6 +66,35 @@ def _flux_jvp(throw: bool, primals: tuple[Tables, FixedPoint], tangents: tuple) 
 
     forward, backward = (functools.partial(solve, transposed=each) for each in (False, True))
     return flux, lax.custom_linear_solve(matvec, effect, forward, backward)
+
+
+@jax.custom_jvp
+def stationary_log_partition(potential: Tables, sweep: Sweep, flux: Slots) -> Array:
+    """ln Z at an equilibrium, where the flux does not move it to first order."""
+    return sweep.beliefs(potential, flux).log_partition
+
+
+@stationary_log_partition.defjvp
+def _log_partition_jvp(primals: tuple[Tables, Sweep, Slots], tangents: tuple) -> tuple:
+    potential, sweep, flux = primals
+    _, slope = jax.jvp(
+        lambda energies: _beliefs(sweep, energies, flux).log_partition,
+        (_energies(potential, sweep),),
+        (_energies(*tangents[:2]),),
+    )
+    return stationary_log_partition(*primals), slope
+
+
+def _energies(potential: Tables, sweep: Sweep) -> tuple:
+    """All the floats that the beliefs depend on, but for the flux."""
+    return potential, eqx.filter(sweep.factors, eqx.is_inexact_array)
+
+
+def _beliefs(sweep: Sweep, energies: tuple, flux: Slots) -> Beliefs:
+    potential, floats = energies
+    return dataclasses.replace(sweep, factors=eqx.combine(floats, sweep.factors)).beliefs(
+        potential, flux
+    )
 
 
 def _solve(

@@ -1,0 +1,1 @@
+"""The kinds of structured factor, and the arithmetic that they share."""
