@@ -100,6 +100,31 @@ def inference(energies, graph):
     yield "equilibria.accumulated_flux", on_model(flux)
 
 
+def structured():
+    """Each kind of factor, in a diffusion; and decoding."""
+    edges, kinds, count = jp.lattice((4, 4)), jp.factors, 16
+    rows, singles = np.arange(count).reshape(4, 4), np.arange(count)[:, None]
+    labels, bits = jp.RegionGraph([edges, singles], 8), jp.RegionGraph([rows, singles], 2)
+    models = {
+        "Potts": (kinds.Potts(1.0), labels),
+        "TruncatedLinear": (kinds.TruncatedLinear(1.0, 3), labels),
+        "Shared": (kinds.Shared(_normal(8, 8)), labels),
+        "Parity": (kinds.Parity(), bits),
+        "Cardinality": (kinds.Cardinality(_normal(5)), bits),
+        "NoisyOr": (kinds.NoisyOr(0.5, 0.1), bits),
+        "Max": (kinds.Max(), bits),
+    }
+
+    def call(method, factor, graph):
+        energies = [factor, _normal(count, graph.structure.states[0])]
+        return lambda energies, graph: method(graph, energies), energies, graph
+
+    for name, model in models.items():
+        yield f"factors.{name}", call(lambda *model: jp.diffuse(*model, 20).marginals, *model)
+    yield "factors.expand", call(jp.factors.expand, *models["Potts"])
+    yield "most_probable", call(functools.partial(jp.most_probable, steps=20), *models["Potts"])
+
+
 def fields(graph):
     def call(name, *fields):
         function = getattr(jp.equilibria, name)
@@ -133,5 +158,6 @@ def calls():
         **dict(potentials(jp.Tsallis(1.5))),
         **dict(learners(jp.bandits.tsallis_inf())),
         **dict(inference(energies, graph)),
+        **dict(structured()),
         **dict(fields(graph)),
     }

@@ -50,6 +50,22 @@ def marginals_function(scopes, variables, states, sweeps, damping=0.5):
     return marginals
 
 
+def or_marginals_function(scopes, variables, sweeps):
+    """A jitted map from the fields to the marginals. Each scope ends on the OR of the rest."""
+    group = vgroup.NDVarArray(num_states=2, shape=(variables,))
+    graph = fgraph.FactorGraph(variable_groups=group)
+    graph.add_factors(fgroup.ORFactorGroup([[group[k] for k in scope] for scope in scopes]))
+    propagation = infer.build_inferer(graph.bp_state, backend="bp")
+
+    @jax.jit
+    def marginals(fields):
+        arrays = propagation.init(evidence_updates={group: -fields})
+        arrays = propagation.run(arrays, num_iters=sweeps, damping=0.5, temperature=1.0)
+        return infer.get_marginals(propagation.get_beliefs(arrays))[group]
+
+    return marginals
+
+
 def forget():
     """Empty the caches in which PGMax keeps every graph that it has built."""
     fgraph.FactorGraph.compute_offsets.cache_clear()

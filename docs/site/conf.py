@@ -15,6 +15,7 @@ PARTS = (
     "bandits",
     "models",
     "regions",
+    "factors",
     "inference",
     "elimination",
     "equilibria",
