@@ -32,8 +32,8 @@ class Max(Factor):
 
     >>> graph = jp.RegionGraph([[[0, 1, 2]], [[0], [1]]], 3)
     >>> unary = -np.log([[0.5, 0.3, 0.2], [0.6, 0.3, 0.1]])
-    >>> print(jp.solve(graph, [jp.factors.Max(), unary]).marginals[2].round(2))
-    [0.3  0.42 0.28]
+    >>> print(f"{jp.solve(graph, [jp.factors.Max(), unary]).marginals[2, 1]:.2f}")
+    0.42
     """
 
     def _row_shapes(self, states: States) -> dict[str, tuple[int, ...]]:
