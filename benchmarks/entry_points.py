@@ -38,6 +38,25 @@ def potentials(potential):
     yield "nn.attention", (attention, *[_normal(2, 128, 4, 64)] * 3)
 
 
+def chains(potential):
+    labels, key = jnp.zeros((32, 64), jnp.int32), jax.random.key(0)
+    model = _normal(32, 64, 17), _normal(17, 17), jnp.arange(32, 64)
+
+    def call(name, *arguments):
+        def function(scores, transitions, lengths, *arguments):
+            found = getattr(jp.nn.Chain(scores, transitions, lengths, potential), name)
+            return found(*arguments) if callable(found) else found
+
+        return f"nn.Chain.{name}", (function, *model, *arguments)
+
+    for name in "log_partition", "marginals", "entropy", "most_probable":
+        yield call(name)
+    yield call("log_probability", labels)
+    yield call("loss", labels)
+    yield call("top_k", 4)
+    yield call("sample", key)
+
+
 def learners(learner):
     state, key = learner.init(ARMS, 1000), jax.random.key(0)
     arm, loss = jax.eval_shape(learner.sample, state, key), 0.5
@@ -156,6 +175,7 @@ def calls():
     energies, graph = grid()
     return {
         **dict(potentials(jp.Tsallis(1.5))),
+        **dict(chains(jp.Exponential())),
         **dict(learners(jp.bandits.tsallis_inf())),
         **dict(inference(energies, graph)),
         **dict(structured()),

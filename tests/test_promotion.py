@@ -64,6 +64,12 @@ def test_potentials(name):
     trace(entry_points.potentials(POTENTIALS[name]()))
 
 
+@pytest.mark.parametrize("name", ["softmax", "learned", "hybrid"])
+@pytest.mark.thorough
+def test_chains(name):
+    trace(entry_points.chains(POTENTIALS[name]()))
+
+
 @pytest.mark.parametrize("name", PRESETS)
 def test_learners(name):
     trace(entry_points.learners(PRESETS[name]()), gradient=False)

@@ -1,6 +1,7 @@
 """Layers for neural networks."""
 
+from jaxpot.nn.chains.chain import Chain
 from jaxpot.nn.crf import CRF
 from jaxpot.nn.dot_product import attention
 
-__all__ = ["CRF", "attention"]
+__all__ = ["CRF", "Chain", "attention"]
