@@ -2,9 +2,10 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, final
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -117,7 +118,7 @@ class Chain(Brief):
         Labels of probability 0 give -inf, with a gradient of 0.
         """
         labels, known = self._labels(labels)
-        losses, feasibility = exponential.loss(self._distribution(), labels)
+        losses, feasibility = _gathering(exponential.loss, self._distribution(), labels)
         return -self._result(losses, feasibility, known)
 
     def loss(self, labels: Int[ArrayLike, "*batch positions"]) -> Float[Array, "*batch"]:
@@ -129,16 +130,16 @@ class Chain(Brief):
         labels, known = self._labels(labels)
         trellis = self._trellis()[0]
         if self._is_exponential:
-            losses, feasibility = exponential.loss(trellis, labels)
+            losses, feasibility = _gathering(exponential.loss, trellis, labels)
         else:
             at_zero = self.potential.regularizer(jnp.zeros(1, trellis.scores.dtype))
             trellis = require(trellis, jnp.isfinite(at_zero), _INFINITE_LOSS)
-            losses, feasibility = smoothed.loss(self.potential, trellis, labels)
+            losses, feasibility = _gathering(smoothed.loss, trellis, labels, self.potential)
         return self._result(losses, feasibility, known)
 
     def most_probable(self) -> Int[Array, "*batch positions"]:
         """The path with the highest score, whatever the potential; -1 in the padding."""
-        return self._result(*paths.best(*self._trellis()))
+        return self._result(*_gathering(paths.best, *self._trellis()))
 
     def top_k(self, k: int) -> tuple[Float[Array, "*batch k"], Int[Array, "*batch k positions"]]:
         """The scores and the labels of the `k` paths with the highest scores, the best first.
@@ -148,7 +149,7 @@ class Chain(Brief):
         *batch, positions, labels = self.scores.shape
         per_path = max(math.prod(batch), 1) * labels * max(positions, labels)
         k = count(k, "`k`, for scores of this size,", _MOST_ENTRIES // per_path)
-        scores, found, feasibility = paths.top_k(*self._trellis(), k)
+        scores, found, feasibility = _gathering(paths.top_k, *self._trellis(), k)
         return self._result(scores, feasibility), self._result(found, feasibility)
 
     def sample(
@@ -159,7 +160,7 @@ class Chain(Brief):
         sizes = [count(size, "each size in `shape`", least=0) for size in sizes]
         per_draw = max(math.prod(self.scores.shape[:-2]), 1) * max(self.scores.shape[-2:])
         draws = count(math.prod(sizes), "the number of samples", _MOST_ENTRIES // per_draw, least=0)
-        found = self._result(*paths.samples(self._distribution(), key, draws))
+        found = self._result(*_gathering(paths.samples, self._distribution(), key, draws))
         return jnp.moveaxis(found, -2, 0).reshape(*sizes, *self.scores.shape[:-1])
 
     @property
@@ -208,6 +209,22 @@ def _integers(name: str, value: Any) -> Array:
         return value
     limits = np.iinfo(value.dtype)
     return value.clip(max(limits.min, -1), min(limits.max, 2**31 - 1)).astype(np.int32)
+
+
+def _gathering(function: Callable[..., Any], trellis: Trellis, *rest: Any) -> Any:
+    """Call a function that indexes by labels, which JAX refuses on an explicitly sharded batch."""
+    if jax.typeof(trellis.scores).sharding.spec[-1] is None:
+        return function(trellis, *rest)
+    return _with_automatic_sharding(function, trellis, *rest)
+
+
+@eqx.filter_jit
+def _with_automatic_sharding(function: Callable[..., Any], trellis: Trellis, *rest: Any) -> Any:
+    automatic: Callable = jax.sharding.auto_axes(
+        lambda arrays: function(*eqx.combine(arrays, (trellis, *rest))), out_sharding=jax.P()
+    )
+    with jax.sharding.use_abstract_mesh(jax.typeof(trellis.scores).sharding.mesh):
+        return automatic(eqx.filter((trellis, *rest), eqx.is_array))
 
 
 def _fits(lengths: Any, positions: int) -> Any:

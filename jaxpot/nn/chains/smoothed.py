@@ -46,7 +46,7 @@ def markov_chain(potential: Potential, trellis: Trellis) -> Trellis:
 
 
 @eqx.filter_jit
-def loss(potential: Potential, trellis: Trellis, labels: Labels) -> tuple[PerSequence, Feasibility]:
+def loss(trellis: Trellis, labels: Labels, potential: Potential) -> tuple[PerSequence, Feasibility]:
     """The Fenchel-Young loss: `log_partition`, less that of the paths that agree with `labels`.
 
     That difference gives the derivatives. The value is a sum of the losses of rows, since those
