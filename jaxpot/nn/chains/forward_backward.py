@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool
 
+from jaxpot._backend.loop_reductions import matrix_product
 from jaxpot._backend.shard_map_compat import varying_like
 from jaxpot._backend.short_axes import any_of
 from jaxpot._backend.unrolling import cond_on_any
@@ -90,7 +91,7 @@ def _by_products(trellis: Trellis, backward: bool) -> tuple[Passes, Bool[Array, 
     floored = _floored(table.T)
 
     def send(values: Array, _: Array) -> Array:
-        sums = jnp.matmul(floored, _floored(values), precision="highest")
+        sums = matrix_product(floored, _floored(values))
         return jnp.where(sums == 0, -jnp.inf, jnp.log(jnp.maximum(sums / _SCALE**2, _FLOOR)))
 
     forward = scan_forward(trellis, send, tops)
@@ -105,7 +106,7 @@ def _by_products(trellis: Trellis, backward: bool) -> tuple[Passes, Bool[Array, 
     def step(carry: tuple[Array, Array], here: tuple) -> tuple[tuple, Array]:
         (ends, counts), (values, logs, live, continues) = carry, here
         starts = jnp.where(live[None], jnp.exp(values), 0)
-        onward = jnp.where(continues[None], jnp.matmul(weights, ends, precision="highest"), 1)
+        onward = jnp.where(continues[None], matrix_product(weights, ends), 1)
         marginals = starts * onward * reciprocal_sum(starts * onward)
         counts += starts[:, None] * ends[None]
         return (jnp.where(marginals == 0, 0, marginals * jnp.exp(-logs)), counts), marginals

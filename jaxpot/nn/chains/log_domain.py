@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from jaxpot._backend.maximum import constant_max
+from jaxpot._backend.loop_reductions import constant_max
 
 
 def largest(x: Array, axis: int | tuple[int, ...]) -> Array:

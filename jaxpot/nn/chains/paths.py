@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from jaxpot._backend.maximum import constant_max
+from jaxpot._backend.loop_reductions import constant_max
 from jaxpot._backend.shard_map_compat import varying_like
 from jaxpot.nn.chains.forward_backward import passes
 from jaxpot.nn.chains.log_domain import largest, logsumexp
