@@ -164,11 +164,15 @@ def test_a_path_survives_the_underflow_of_its_weight():
 
 @pytest.mark.oracle
 def test_a_long_chain():
-    random, length = np.random.default_rng(0), 5000
-    scores = (3 * random.standard_normal((length, 9)) + 1e4).astype(np.float32)
-    transitions = random.standard_normal((9, 9)).astype(np.float32)
+    random, length, size = np.random.default_rng(0), 3000, 46
+    scores = (3 * random.standard_normal((length, size)) + 1e4).astype(np.float32)
+    transitions = random.standard_normal((size, size)).astype(np.float32)
     labels = scores.argmax(1)
-    exact, ahead, back = scores - np.float64(1e4), np.zeros((length, 9)), np.zeros((length, 9))
+    exact, ahead, back = (
+        scores - np.float64(1e4),
+        np.zeros((length, size)),
+        np.zeros((length, size)),
+    )
     for t in range(1, length):
         ahead[t] = np.logaddexp.reduce((ahead[t - 1] + exact[t - 1])[:, None] + transitions, 0)
         back[-t - 1] = np.logaddexp.reduce(back[-t] + exact[-t] + transitions, 1)
@@ -179,7 +183,7 @@ def test_a_long_chain():
     )
     assert_allclose(loss, log_partition - path, 2e-6)
     marginals = np.exp(ahead + exact + back - log_partition)
-    assert_allclose(gradient, marginals - np.eye(9)[labels], atol=3e-6)
+    assert_allclose(gradient, marginals - np.eye(size)[labels], atol=3e-6)
 
 
 @pytest.mark.parametrize("tables", [SHARED, pytest.param(PER_BOTH, marks=thorough)])

@@ -261,7 +261,8 @@ def _result(
     if is_labels:
         value = jnp.where(valid, value, -1).T
     else:
+        value = require(value, valid, "")  # It is traced, so this gives NaN and cannot raise.
         # An infinite result has no gradient.
         value = jnp.where(jnp.isinf(value), jax.lax.stop_gradient(value), value)
-        value = jnp.moveaxis(require(value, valid, ""), -1, 0)
+        value = jnp.moveaxis(value, -1, 0)
     return value.reshape((*batch, *value.shape[1:])), list(map(jnp.all, checks))
