@@ -91,6 +91,9 @@ def inference(energies, graph):
     def solve(graph, energies):
         return jp.solve(graph, energies, throw=False).marginals
 
+    def relax(graph, energies):
+        return jp.relax(graph, energies, jp.Tsallis(1.5), throw=False).marginals
+
     def specific_heat(graph, energies):
         return jp.linear_response(graph, energies).specific_heat()
 
@@ -108,6 +111,7 @@ def inference(energies, graph):
     yield "potts", (lambda x: jp.potts(edges, x, states=3).energies, _normal(len(edges)))
     yield "solve", on_model(solve)
     yield "diffuse", on_model(lambda *model: jp.diffuse(*model, 100).marginals)
+    yield "relax", on_model(relax)
     yield "linear_response", on_model(specific_heat)
     yield "log_weight", on_model(jp.log_weight, labels)
     yield "log_likelihood", on_model(jp.log_likelihood, labels)

@@ -31,6 +31,7 @@ small = "{:.1e}".format
 COLUMNS = {
     "answer": ("answer", str),
     "sweeps": ("sweeps", str),
+    "evaluations": ("evaluations", str),
     "cold_sweeps": ("sweeps when cold", str),
     "sweep_share": ("share", digits),
     "largest_error": ("largest error of a marginal", small),

@@ -21,14 +21,14 @@ class Solution(Brief):
         energy: the mean energy $U$.
         entropy: $S = \ln Z + \beta U$.
         status: how it ended, as one of the numbers of `jp.Status`.
-        steps: the number of sweeps, over all the starts.
+        steps: the number of sweeps, over all the starts; from `relax`, evaluations of the dual.
         residual: the largest total variation between a belief and the marginal of a region
             above it.
         exact: whether a junction tree gave the numbers. Otherwise they are a Bethe-Kikuchi
             approximation.
         flux: the accumulated flux $\varphi$ of a diffusion, from which `init=` starts.
         potential: the scaled energies $\beta h$ of a diffusion, as tables on its regions.
-        tolerance: from `solve`, a residual that is small enough for this model, for `init=` too.
+        tolerance: from `solve` and `relax`, a residual that is small enough for this model.
         history: from `diffuse`, the residual before each step.
         method: from `infer` and `exact`, how the numbers were found, in words.
 

@@ -18,8 +18,13 @@ def regularizer(potential: AbstractPotential, rows: Rows) -> Outcome:
 
 def dual(potential: AbstractPotential, rows: Rows) -> Outcome:
     solution = solve(potential, rows)
+    return dual_at(potential, rows, solution), solution.failed
+
+
+def dual_at(potential: AbstractPotential, rows: Rows, solution: RowSolution) -> PerRow:
+    """D of rows that are solved already."""
     origin = jnp.where(solution.has_entries(), solution.origin, 0)
-    return _centred_loss(potential, rows, solution, None) + origin * rows.mass, solution.failed
+    return _centred_loss(potential, rows, solution, None) + origin * rows.mass
 
 
 def loss(potential: AbstractPotential, rows: Rows, target: Array) -> Outcome:

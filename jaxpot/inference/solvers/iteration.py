@@ -2,10 +2,10 @@
 
 import abc
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Generic, Protocol, TypeVar
 
 import jax
-from jaxtyping import Array, Int
+from jaxtyping import Array, Bool, Int
 
 from jaxpot._backend import shard_map_compat
 from jaxpot._module import Module
@@ -15,12 +15,37 @@ from jaxpot.inference.solvers.convergence import Iterate, Problem
 Report = Callable[[int], object]
 
 
-class Solver(Module):
-    """A way to steer the sweeps. It keeps what it needs in a state of its own."""
+class Progress(Protocol):
+    """What the loop reads of a run."""
+
+    @property
+    def steps(self) -> Int[Array, ""]: ...
+
+    @property
+    def unfinished(self) -> Bool[Array, ""]: ...
+
+    @property
+    def stalled(self) -> Bool[Array, ""]: ...
+
+
+P = TypeVar("P")
+R = TypeVar("R", bound=Progress)
+
+
+class Iteration(Module, Generic[P, R]):
+    """A way to advance a run on a problem. It keeps what it needs in a state of its own."""
 
     @abc.abstractmethod
-    def init(self, problem: Problem, run: Iterate) -> Any:
+    def init(self, problem: P, run: R) -> Any:
         """The first state."""
+
+    @abc.abstractmethod
+    def step(self, problem: P, run: R, state: Any) -> tuple[R, Any]:
+        """The next run, and the next state."""
+
+
+class Solver(Iteration[Problem, Iterate]):
+    """A way to steer the sweeps."""
 
     @abc.abstractmethod
     def step(self, problem: Problem, run: Iterate, state: Any) -> tuple[Iterate, Any]:
@@ -28,8 +53,8 @@ class Solver(Module):
 
 
 def iterate(
-    solver: Solver, problem: Problem, run: Iterate, *, is_last: bool, report: Report | None = None
-) -> Iterate:
+    solver: Iteration[P, R], problem: P, run: R, *, is_last: bool, report: Report | None = None
+) -> R:
     """Step until the run is finished or, unless this solver `is_last`, until it has stalled.
 
     With `report`, the loop returns to the host after every step, so nothing may be traced.
@@ -45,14 +70,14 @@ def iterate(
 
 @jax.jit(static_argnames="is_last")
 def _iterate(
-    solver: Solver,
-    problem: Problem,
-    run: Iterate,
+    solver: Iteration[P, R],
+    problem: P,
+    run: R,
     state: Any,
     pause: Int[Array, ""] | None,
     is_last: bool,
-) -> tuple[Iterate, Any]:
-    def goes_on(carry: tuple[Iterate, Any]) -> Array:
+) -> tuple[R, Any]:
+    def goes_on(carry: tuple[R, Any]) -> Array:
         return _goes_on(carry[0], is_last) & (pause is None or carry[0].steps <= pause)
 
     carry = run, solver.init(problem, run) if state is None else state
@@ -62,5 +87,5 @@ def _iterate(
     return run, None if pause is None else state
 
 
-def _goes_on(run: Iterate, is_last: bool) -> Array:
+def _goes_on(run: Progress, is_last: bool) -> Array:
     return run.unfinished if is_last else run.unfinished & ~run.stalled

@@ -1,0 +1,197 @@
+"""`relax`: structured marginals for any potential."""
+
+from typing import TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
+from jaxtyping import Array, ArrayLike, Float, Int
+
+from jaxpot._backend.barriers import opaque
+from jaxpot._errors import is_traced, require_all
+from jaxpot.checks import check_type, count
+from jaxpot.inference.across_devices import graph_inputs
+from jaxpot.inference.derivatives.implicit import differentiable_if
+from jaxpot.inference.inputs import Evidence, GivenEnergies, Inputs, check_setting
+from jaxpot.inference.offsets import centres_host_energies
+from jaxpot.inference.readout import thermodynamics
+from jaxpot.inference.relaxation.derivatives import Minimum, entropy, implicit_beliefs, objective
+from jaxpot.inference.relaxation.dual import Dual, as_slots, as_vector, dot, proves_impossible
+from jaxpot.inference.relaxation.lbfgs import Descent, Problem, minimise
+from jaxpot.inference.relaxation.rows import prepared
+from jaxpot.inference.scaling import ScaledEnergies, scale
+from jaxpot.inference.search.settings import ERROR_PER_TOLERANCE
+from jaxpot.inference.search.starts import WarmStart, warm_flux, warm_start
+from jaxpot.inference.solution import Solution
+from jaxpot.inference.solvers.convergence import default_tolerance
+from jaxpot.inference.status import (
+    INPUT_FAILURES,
+    ConvergenceError,
+    Status,
+    error_of,
+    first_failure,
+    iteration_status,
+)
+from jaxpot.inference.structured_groups import expands_structured
+from jaxpot.regions.graph import RegionGraph, checked_structure
+from jaxpot.regions.operators import Operators
+from jaxpot.simplex.potential import Potential
+
+T = TypeVar("T")
+
+_FAILURES = {
+    Status.OUT_OF_STEPS: (
+        "relax did not converge within max_steps. Raise max_steps or tol, or use float64, which a"
+        " very large beta or an alpha above 2 may need; throw=False returns the last iterate, with"
+        " converged=False"
+    ),
+    Status.DIVERGED: (
+        "relax did not converge: the potential gave NaN. Its parameters must be valid, and its psi"
+        " must rise from 0 far enough for a table to add up to 1"
+    ),
+}
+
+
+@expands_structured
+@centres_host_energies
+def relax(
+    graph: RegionGraph,
+    energies: GivenEnergies,
+    potential: Potential,
+    beta: ArrayLike = 1.0,
+    *,
+    evidence: Evidence = None,
+    init: Solution | None = None,
+    tol: ArrayLike | None = None,
+    max_steps: ArrayLike = 5000,
+    throw: bool = True,
+) -> Solution:
+    r"""Find the marginals that a potential gives to a whole model. A sparse one gives exact zeros.
+
+    Over consistent beliefs it maximises
+    $-\beta \langle h, p \rangle - \sum_a (F(p_a) - F(\text{one-hot}))$, where $F$ is the
+    potential's regulariser. Every region $a$ counts once, whatever the graph's counting numbers, so
+    there is one maximum. That is `log_partition`, and the second term is `entropy`. The constant is
+    left out if it is infinite. Otherwise `log_partition` $+ \beta h(y)$ is the Fenchel-Young loss
+    of a labelling $y$, and is never negative.
+
+    The result is differentiable in `energies`, `beta` and the potential's parameters. The gradient
+    of `log_partition` is $-\beta$ times `factor_marginals`, and takes no linear solve.
+
+    Args:
+        graph: the regions, on one device.
+        energies: as for `jp.solve`. Structured factors are expanded to their tables.
+        potential: one potential for all the regions, such as `jp.Tsallis(1.5)`.
+        beta: the inverse temperature. As it grows, the marginals tend to the linear relaxation of
+            the most probable state.
+        evidence: a mapping from variable to state, or an int array with -1 for unobserved.
+        init: an earlier solution on the same graph, to start from.
+        tol: the largest residual to accept. By default 1e-5 in float32 and 1e-8 in float64, or
+            the rounding error of very large energies. It is absolute, so `log_marginals` has
+            digits only where a marginal is well above it.
+        max_steps: the most evaluations of the dual, which `steps` counts. It also limits the
+            linear solve of a derivative.
+        throw: whether a failure raises. Otherwise `status` says what went wrong, and derivatives
+            are NaN unless the result is masked out.
+
+    >>> scopes, states, energies = jp.ising(jp.lattice((3,)), 1.0, np.array([2.0, 0.0, -1.0]))
+    >>> found = jp.relax(jp.RegionGraph(scopes, states), energies, jp.Tsallis(2.0))
+    >>> print(np.round(found.marginals[:, 0].tolist(), 3))
+    [1.    0.565 0.391]
+    """
+    checked_structure(graph)
+    if graph.mesh is not None:
+        raise ValueError("relax runs on one device; use a graph that was built without mesh=")
+    inputs = graph_inputs(graph, energies, beta, evidence)
+    dtype = inputs.beta.dtype
+    _check_potential(potential, dtype)
+    if tol is None:
+        tolerances = default_tolerance(dtype), ERROR_PER_TOLERANCE * default_tolerance(dtype)
+    else:
+        check_setting("tol", tol)
+        tolerances = tol, tol
+    max_steps = max_steps if is_traced(max_steps) else count(max_steps, "max_steps")
+    # As arrays, so that other values compile nothing.
+    settings = jnp.asarray(tolerances, dtype), jnp.asarray(max_steps, jnp.int32)
+    # Inside the caller's `jit`, even an operation on constants is traced.
+    traced = is_traced((inputs, potential, init, settings, opaque(settings[1])))
+    warm = warm_start(graph.operators, init)
+    found = _relax(inputs, potential, warm, *settings, throw=throw and traced)
+    return _require_success(found, found.status) if throw and not traced else found
+
+
+def _check_potential(potential: Potential, dtype: DTypeLike) -> None:
+    check_type(potential, Potential, "a potential, such as jp.Tsallis(1.5)", "beta comes after it")
+    require_all(None, [each for each in potential._requirements(dtype) if not is_traced(each[0])])
+
+
+def _require_success(value: T, status: Int[Array, ""]) -> T:
+    errors = {each: error_of(each) for each in INPUT_FAILURES}
+    errors |= {each: ConvergenceError(message) for each, message in _FAILURES.items()}
+    code = status if is_traced(status) else int(status)
+    return require_all(value, [(code != each, errors[each]) for each in errors], throw=True)
+
+
+@eqx.filter_jit
+def _relax(
+    inputs: Inputs,
+    potential: Potential,
+    warm: WarmStart | None,
+    tolerances: Float[Array, "2"],
+    max_steps: Int[Array, ""],
+    throw: bool,
+) -> Solution:
+    # Keeps XLA from folding the index tables of a graph that the caller closed over.
+    inputs = Inputs(*opaque((inputs.operators, inputs.terms)), *inputs[2:])
+    operators, dtype = inputs.operators, inputs.beta.dtype
+    if shape := jax.eval_shape(lambda: potential.inverse(jnp.ones((), dtype))).shape:
+        raise ValueError(
+            f"relax takes one potential for all the regions, but this one has the shape {shape};"
+            " use jax.vmap for several"
+        )
+    potential, scaled = prepared(potential, dtype), scale(*inputs)
+    run, status = _descend(operators, scaled, potential, warm, tolerances, max_steps)
+    # Every value and every derivative reads `status`, so none can be had without this check.
+    status = _require_success(status, status) if throw else status
+    point, converged = run.point, status == Status.CONVERGED
+    at = Minimum(operators, point.beliefs, converged, run.tol, max_steps)
+    beliefs = implicit_beliefs(scaled.potential, potential, at, throw=throw)
+    # With the second term it is the dual, which is an upper bound at any flux.
+    value = objective((scaled.potential, potential), beliefs) + dot(point.flux, point.gradient)
+    log_partition = differentiable_if(value - scaled.constant, converged)
+    logs = tuple(jnp.where(p > 0, jnp.log(jnp.where(p > 0, p, 1)), -jnp.inf) for p in beliefs)
+    fields = thermodynamics(inputs, log_partition, beliefs, logs, status)
+    is_defined = (status != Status.IMPOSSIBLE) & (status != Status.INVALID)
+    fields["entropy"] = jnp.where(is_defined, entropy(potential, beliefs), fields["entropy"])
+    return Solution(
+        **fields,
+        status=status,
+        steps=run.steps,
+        residual=point.residual,
+        exact=False,
+        flux=as_slots(operators, point.flux),
+        potential=lax.stop_gradient(scaled.potential),
+        tolerance=run.tol,
+    )
+
+
+def _descend(
+    operators: Operators,
+    scaled: ScaledEnergies,
+    potential: Potential,
+    warm: WarmStart | None,
+    tolerances: Float[Array, "2"],
+    max_steps: Int[Array, ""],
+) -> tuple[Descent, Int[Array, ""]]:
+    """Minimise the dual, with no derivative, and say how that ended."""
+    dtype = tolerances.dtype
+    start = operators.zero_slots(dtype) if warm is None else warm_flux(scaled, warm)[0]
+    largest_flux = (1 + scaled.largest) / jnp.finfo(dtype).eps
+    dual = Dual(operators, scaled.potential, potential)
+    problem = lax.stop_gradient(Problem(dual, tolerances, max_steps, largest_flux))
+    run = minimise(problem, as_vector(start, dtype), skips=scaled.status != Status.CONVERGED)
+    status = iteration_status(run.converged, run.point.residual)
+    is_impossible = ~run.converged & proves_impossible(problem.dual, run.point.flux)
+    return run, first_failure(scaled.status, jnp.where(is_impossible, Status.IMPOSSIBLE, status))
