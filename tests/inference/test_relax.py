@@ -337,6 +337,20 @@ def test_the_gradient_of_the_maximum_takes_no_linear_solve_and_no_callback():
         assert np.isnan(gradient[2]).all()
 
 
+@pytest.mark.thorough
+def test_a_failure_that_is_masked_out_leaves_the_gradient_finite():
+    graph, energies = mixed_model()
+
+    def total(energies, evidence):
+        found = jp.relax(graph, energies, jp.Tsallis(1.5), evidence=evidence, throw=False)
+        return jnp.where(found.converged, found.marginals[0, 0] + found.log_partition, 0)
+
+    evidence = np.array([NOTHING, [-1, 2, 0, -1]])
+    for possible, impossible in jax.vmap(jax.grad(total), (None, 0))(energies, evidence):
+        assert np.isfinite(possible).all() and possible.any()
+        assert_array_equal(impossible, 0)
+
+
 def test_structured_factors_are_expanded():
     graph, (pairs, singles) = grid(12, 3)
     factor = jp.factors.Shared(pairs[0], 0.7)

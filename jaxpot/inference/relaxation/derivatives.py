@@ -21,7 +21,7 @@ from jaxpot.factors.forbidden import is_forbidden
 from jaxpot.inference.pytrees import tree_max, tree_sum
 from jaxpot.inference.relaxation.dual import (
     Vector,
-    as_slots,
+    boundary,
     dot,
     inconsistency,
     preconditioner,
@@ -143,10 +143,10 @@ class _System(NamedTuple):
         def product(block: Block, s: Array, v: Array) -> Array:
             total = block.total(s, "sum")
             # An entry with most of the slope would cancel against itself, unless its change is 0.
-            v -= block.on_tables(
-                block.total(jnp.where(2 * s > block.on_tables(total), v, 0), "sum")
-            )
-            return s * (v - block.on_tables(block.total(s * v, "sum") / total))
+            is_dominant = 2 * s > block.on_tables(total)
+            v -= block.on_tables(block.total(jnp.where(is_dominant, v, 0), "sum"))
+            mean = block.total(s * v, "sum") / jnp.where(total > 0, total, 1)
+            return s * (v - block.on_tables(mean))
 
         return fusion_barrier(tuple(map(product, self.operators.blocks, self.slopes, changes)))
 
@@ -178,13 +178,12 @@ class _ConjugateGradients(Iteration[_System, _Response]):
         self, problem: _System, run: _Response, state: tuple[Vector, Array]
     ) -> tuple[_Response, tuple[Vector, Array]]:
         operators, (direction, last_size), dtype = problem.operators, state, run.gaps.dtype
+        # It only keeps an entry outside the support from a division by 0.
         floor = jnp.asarray(float(jnp.finfo(dtype).tiny) ** 0.8, dtype)
         descent = preconditioner(operators, problem.slopes, floor)(run.gaps)
         size = dot(run.gaps, descent)
         direction = descent + size / last_size * direction
-        change = operators.add_boundary(
-            operators.zero_tables(dtype), as_slots(operators, direction)
-        )
+        change = boundary(operators, direction)
         moved = problem.jacobian(change)
         length = dot(run.gaps, direction) / tree_sum(map(jnp.multiply, change, moved))
         motion = tuple(x + length * y for x, y in zip(run.motion, moved, strict=True))

@@ -83,6 +83,11 @@ def dot(first: Array, second: Array) -> Float[Array, ""]:
     return jnp.vdot(first, second, precision=lax.Precision.HIGHEST)
 
 
+def boundary(operators: Operators, flux: Vector) -> Tables:
+    """δφ."""
+    return operators.add_boundary(operators.zero_tables(flux.dtype), as_slots(operators, flux))
+
+
 def _marginals(operators: Operators, tables: Tables) -> Slots:
     return operators.each_outer(
         lambda block, table: block.pad(block.marginals(table, "sum")[0]),
@@ -106,11 +111,10 @@ def residual(operators: Operators, gaps: Vector) -> Float[Array, ""]:
 
 def proves_impossible(dual: Dual, flux: Vector) -> Bool[Array, ""]:
     """Whether δφ has a positive mean under any beliefs that are allowed, so none is consistent."""
-    operators = dual.operators
-    boundary = operators.add_boundary(operators.zero_tables(flux.dtype), as_slots(operators, flux))
+    parts = dual.operators.blocks, dual.energies, boundary(dual.operators, flux)
     least = (
         -block.total(jnp.where(is_forbidden(energies), -energies, -moved), "max")
-        for block, energies, moved in zip(operators.blocks, dual.energies, boundary, strict=True)
+        for block, energies, moved in zip(*parts, strict=True)
     )
     return tree_sum(least) > 64 * jnp.finfo(flux.dtype).eps * jnp.sum(jnp.abs(flux))
 

@@ -14,7 +14,7 @@ from jaxpot.inference.relaxation.rows import slopes
 from jaxpot.inference.solvers.iteration import Iteration, iterate
 
 MEMORY = 5
-# A step is long enough once the slope has lost a tenth of its size.
+# At the end of a good step, the slope has at most this share of its first size.
 WOLFE = 0.9
 # A line search that takes this many trials sees only rounding error.
 MOST_TRIALS = 20
@@ -120,6 +120,8 @@ class _Line(NamedTuple):
     @staticmethod
     def along(direction: Vector, gradient: Vector) -> "_Line":
         slope = dot(direction, gradient)
+        # If rounding has spoilt the direction, the next step stays where it is, and restarts.
+        direction = jnp.where(slope < 0, direction, 0)
         short, long = jnp.stack([0 * slope, slope]), jnp.full(2, jnp.inf, slope.dtype)
         return _Line(direction, slope, jnp.ones_like(slope), short, long, jnp.int32(1))
 
@@ -135,6 +137,8 @@ class _Line(NamedTuple):
 
 @final
 class _LBFGS(Iteration[Problem, Descent]):
+    """A step tries one point, and then either accepts it or narrows the line search."""
+
     def init(self, problem: Problem, run: Descent) -> tuple[_History, _Line]:
         zeros = run.point.gradient
         rings = jnp.zeros((MEMORY, *zeros.shape), zeros.dtype)
