@@ -115,6 +115,7 @@ def inference(energies, graph):
     yield "linear_response", on_model(specific_heat)
     yield "log_weight", on_model(jp.log_weight, labels)
     yield "log_likelihood", on_model(jp.log_likelihood, labels)
+    yield "log_pseudolikelihood", on_model(jp.log_pseudolikelihood, labels)
     yield "without_padding", on_model(jp.without_padding, labels[0] == 0)
     yield "nn.CRF.loss", crf(jp.nn.CRF.loss)
     yield "nn.CRF.marginal_loss", crf(jp.nn.CRF.marginal_loss)

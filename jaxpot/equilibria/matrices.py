@@ -14,7 +14,7 @@ from jaxpot.factors.forbidden import forbidden
 from jaxpot.inference.search.starts import warm_start
 from jaxpot.inference.solution import Solution
 from jaxpot.inference.sweeps.tables import TableSweep
-from jaxpot.regions.fields import Field, as_slots, of_slots, of_tables
+from jaxpot.regions.fields import Field, as_slots, mobius_structure, of_slots, of_tables
 from jaxpot.regions.graph import RegionGraph
 from jaxpot.regions.layout import Layout
 from jaxpot.regions.nerve import nerve_of
@@ -62,6 +62,7 @@ def state_of(graph: RegionGraph, potential: Tables, flux: Vector | Array) -> Log
 
 def converged_start(graph: RegionGraph, solution: Solution) -> tuple[Slots, Tables]:
     """The flux and potential of one converged solution on this graph."""
+    mobius_structure(graph)
     solution = getattr(solution, "solution", solution)
     if not isinstance(solution, Solution) or solution.flux is None:
         raise ValueError("expected a solution from jp.solve or jp.diffuse, or an Equilibrium")

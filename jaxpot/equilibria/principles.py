@@ -30,8 +30,8 @@ from jaxpot.inference.status import ConvergenceError
 from jaxpot.inference.sweeps.tables import TableSweep
 from jaxpot.progress import bar
 from jaxpot.regions.calculus import mu, pairing, table_sums, zeta
-from jaxpot.regions.fields import Field, of_tables
-from jaxpot.regions.graph import RegionGraph, checked_structure
+from jaxpot.regions.fields import Field, mobius_structure, of_tables
+from jaxpot.regions.graph import RegionGraph
 from jaxpot.regions.operators import Slots
 
 MAX_STEPS = 2000
@@ -55,7 +55,7 @@ def solve_variational(
     >>> print(f"{p[4][0]:.4f}")
     0.7292
     """
-    energies, beta, _ = checked_inputs(checked_structure(graph), energies, beta, None)
+    energies, beta, _ = checked_inputs(mobius_structure(graph), energies, beta, None)
     found = solve(graph, energies, beta, init=init, tol=tol, max_steps=max_steps)
     return _beliefs(graph, energies, beta, _settled(graph, found, tol, max_steps))
 
@@ -80,7 +80,7 @@ def solve_free_energy(
     >>> print(f"{eq.free_energy(graph, eq.solve_free_energy(graph, energies)):.3f}")
     -7.349
     """
-    energies, beta, _ = checked_inputs(checked_structure(graph), energies, beta, None)
+    energies, beta, _ = checked_inputs(mobius_structure(graph), energies, beta, None)
     beta = require(beta, beta != 0, "Problem 3 needs a beta other than 0", throw=True)
     found = solve(graph, energies, beta, init=init, tol=tol, max_steps=max_steps)
     return _local_energies(graph, energies, beta, _settled(graph, found, tol, max_steps))
@@ -127,7 +127,7 @@ def solve_entropy(
     """
     if np.ndim(mean_energy) != 0:
         raise ValueError(f"mean_energy must be one number, not of shape {np.shape(mean_energy)}")
-    energies, target, _ = checked_inputs(checked_structure(graph), energies, mean_energy, None)
+    energies, target, _ = checked_inputs(mobius_structure(graph), energies, mean_energy, None)
     known, wanted = lax.stop_gradient((energies, target))
     refuse_traced((known, wanted))
     if not np.isfinite(wanted):

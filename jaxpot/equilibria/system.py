@@ -27,8 +27,8 @@ from jaxpot.inference.scaling import ScaledEnergies, scale
 from jaxpot.inference.solution import Solution
 from jaxpot.inference.status import Status, require_success
 from jaxpot.inference.sweeps.tables import TableSweep
-from jaxpot.regions.fields import Field, as_slots, of_tables
-from jaxpot.regions.graph import RegionGraph, checked_structure
+from jaxpot.regions.fields import Field, as_slots, mobius_structure, of_tables
+from jaxpot.regions.graph import RegionGraph
 
 Family = Sequence[ArrayLike] | Callable[[Array], Sequence[ArrayLike]]
 
@@ -59,7 +59,7 @@ class System:
         self.graph, self.matrices = graph, matrices_of(graph.layout)
         given = family(jnp.asarray(start, float)) if callable(family) else family
         energies, beta, self.evidence = checked_inputs(
-            checked_structure(graph), given, beta, evidence
+            mobius_structure(graph), given, beta, evidence
         )
         refuse_traced((energies, beta, self.evidence))
         if callable(family):

@@ -3,6 +3,7 @@
 from jaxpot.inference.covariance import LinearResponse, linear_response
 from jaxpot.inference.diffusion import diffuse
 from jaxpot.inference.likelihood import log_likelihood, log_weight, without_padding
+from jaxpot.inference.pseudolikelihood import log_pseudolikelihood
 from jaxpot.inference.relaxation.relaxing import relax
 from jaxpot.inference.solution import Solution
 from jaxpot.inference.solvers.anderson import Anderson
@@ -16,6 +17,7 @@ __all__ = [
     "diffuse",
     "linear_response",
     "log_likelihood",
+    "log_pseudolikelihood",
     "log_weight",
     "relax",
     "solve",

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,13 +18,12 @@ from jaxpot.inference.inputs import Energies, Evidence, GivenEnergies, checked_i
 from jaxpot.inference.joint_states import group_energies
 from jaxpot.inference.offsets import centred, centred_on_host, host_offsets
 from jaxpot.inference.pytrees import tree_sum
+from jaxpot.inference.samples import Rows, Samples, by_hiding, checked_samples
 from jaxpot.inference.solution import Solution
 from jaxpot.inference.solving import solve
 from jaxpot.inference.status import ConvergenceError
 from jaxpot.regions.graph import RegionGraph, checked_structure
 from jaxpot.regions.structure import Structure
-
-Rows = Int[Array, "sample variable"]
 
 # To subtract an entry that is this far above its factor's best would round the others away.
 FAR = 256.0
@@ -52,8 +51,8 @@ def log_weight(
 
     That is $-\beta \sum h(x)$ for a whole sample. One with hidden variables, marked by any
     negative number, takes a run of `method` (`jp.solve` or `jp.exact`, with the `options`), and is
-    NaN if that fails under `throw=False`. Traced data is taken to have hidden variables, unless
-    `hidden=False`.
+    NaN if that fails under `throw=False`. With traced data that run is compiled, but made only if a
+    variable is hidden; `hidden=False` promises that none is, and saves compiling it.
 
     >>> scopes, states, energies = jp.ising(jp.lattice((2,)), 0.5)
     >>> jp.log_weight(jp.RegionGraph(scopes, states), energies, [[0, 0], [0, 1]]).tolist()
@@ -62,7 +61,7 @@ def log_weight(
     structure = checked_structure(graph)
     energies, offset = centred_on_host(energies)
     energies, beta, _ = checked_inputs(structure, energies, beta, None, keeps_structured=True)
-    samples = _checked_samples(structure, data, hidden, _option(method, options, "throw", True))
+    samples = checked_samples(structure, data, hidden, _option(method, options, "throw", True))
     weights, _ = _log_weights(graph, energies, beta, samples, method, options)
     return samples.shaped(weights - beta * offset if offset else weights)
 
@@ -93,7 +92,7 @@ def log_likelihood(
     energies, beta, observed = checked_inputs(
         structure, energies, beta, evidence, keeps_structured=True
     )
-    samples = _checked_samples(structure, data, hidden, throw)
+    samples = checked_samples(structure, data, hidden, throw)
     conflicts = False
     if observed is not None:
         rows, observed = samples.rows, observed[None]
@@ -105,7 +104,7 @@ def log_likelihood(
         options["known_state"] = _best_state(weights, states)
     if observed is not None:
         options["evidence"] = evidence
-    whole = method(graph, tables, beta, **options)
+    whole = method(graph, tables, beta=beta, **options)
     logs = jnp.where(conflicts, -jnp.inf, weights) - _usable_log_partition(whole)
     if not whole.exact:
         is_sound = _within_error(logs, size, len(graph.poset) * whole.residual)
@@ -166,53 +165,26 @@ def at_most_zero(logs: Array) -> Array:
     return logs - lax.stop_gradient(jnp.maximum(logs, 0))
 
 
-class _Samples(NamedTuple):
-    """Checked data, with -1 for a hidden variable. A row that is not `in_range` holds zeros."""
-
-    rows: Rows
-    in_range: Bool[Array, "*sample"]
-    hidden: bool
-
-    def shaped(self, values: Float[Array, " sample"]) -> Float[Array, "*sample"]:
-        return require(values.reshape(self.in_range.shape), self.in_range, "data is out of range")
-
-
-def _checked_samples(structure: Structure, data: Any, hidden: bool | None, throw: bool) -> _Samples:
-    xp = jnp if is_traced(data) else np
-    data = xp.asarray(data)
-    if data.shape[-1:] != (structure.variables,) or data.dtype.kind not in "iu":
-        raise ValueError(
-            f"data must be ints of shape (..., {structure.variables}),"
-            f" not {data.dtype} {data.shape}"
-        )
-    if hidden is None:
-        hidden = is_traced(data) or bool((data < 0).any())
-    highest = np.minimum(structure.states - 1, np.iinfo(data.dtype).max).astype(data.dtype)
-    in_range = (((data >= 0) | hidden) & (data <= highest[(None,) * (data.ndim - 1)])).all(axis=-1)
-    message = "data holds a state that its variable does not have; states count from 0"
-    message += ", and -1 is hidden" if hidden else ", and hidden=False allows no -1"
-    in_range = require(in_range, in_range, message, throw=throw)
-    rows = xp.where(in_range[..., None], xp.where(data < 0, -1, data.astype(np.int32)), 0)
-    return _Samples(jnp.asarray(rows, jnp.int32).reshape(-1, structure.variables), in_range, hidden)
-
-
 def _log_weights(
     graph: RegionGraph,
     energies: Energies,
     beta: Array,
-    samples: _Samples,
+    samples: Samples,
     method: Callable[..., Solution],
     options: dict[str, Any],
 ) -> tuple[Float[Array, " sample"], Rows]:
     """Also the samples, with each hidden variable in its most probable state."""
 
     def clamped(row: Array) -> tuple[Array, Array]:
-        found = method(graph, energies, beta, row, **options)
-        return _usable_log_partition(found), gathered(found.marginals).argmax(axis=1)
+        found = method(graph, energies, beta=beta, evidence=row, **options)
+        return _usable_log_partition(found), gathered(found.marginals).argmax(axis=1).astype(
+            row.dtype
+        )
 
-    if samples.hidden:
-        return jax.vmap(clamped)(samples.rows)
-    return _whole_log_weights(graph.structure, energies, beta, samples.rows), samples.rows
+    def whole() -> tuple[Array, Rows]:
+        return _whole_log_weights(graph.structure, energies, beta, samples.rows), samples.rows
+
+    return by_hiding(samples.hidden, samples.rows, lambda: jax.vmap(clamped)(samples.rows), whole)
 
 
 def _option(method: Callable, options: dict[str, Any], name: str, default: Any) -> Any:
@@ -236,7 +208,7 @@ def _within_error(logs: Array, size: Array, iteration_error: Array) -> Bool[Arra
 
 @functools.partial(jax.jit, static_argnums=(0, 4))
 def _relative_to_best(
-    structure: Structure, energies: Energies, beta: Array, rows: Rows, hidden: bool
+    structure: Structure, energies: Energies, beta: Array, rows: Rows, hidden: bool | None
 ) -> tuple[Energies, Float[Array, ""]]:
     """Subtract from each factor its entry at the best sample.
 
@@ -267,11 +239,16 @@ def _relative_to_best(
     anything = jnp.full(structure.variables, -1, rows.dtype)
     if len(rows) < 2:
         best = rows[0] if len(rows) else anything
-    elif hidden:
-        bounds = jax.vmap(lambda row: sum(map(jnp.sum, least(row)), jnp.zeros_like(beta)))(rows)
-        best = _best_state(-bounds, rows)
     else:
-        best = _best_state(_whole_log_weights(structure, frozen, beta, rows), rows)
+        weights = by_hiding(
+            hidden,
+            rows,
+            lambda: (
+                -jax.vmap(lambda row: sum(map(jnp.sum, least(row)), jnp.zeros_like(beta)))(rows)
+            ),
+            lambda: _whole_log_weights(structure, frozen, beta, rows),
+        )
+        best = _best_state(weights, rows)
     tables, size = list(energies), jnp.asarray(structure.variables, beta.dtype)
     if len(costs) < len(tables):
         # Nothing is taken out of a structured factor, so its terms are as large as its energies.

@@ -26,6 +26,7 @@ from jaxpot.inference.search.settings import Settings, checked_settings, prepare
 from jaxpot.inference.search.state import Phase, Plan, Search
 from jaxpot.inference.solution import Solution
 from jaxpot.inference.solvers.convergence import Iterate, Problem
+from jaxpot.inference.solvers.convex import UntilAtRest
 from jaxpot.inference.solvers.damped import Damped
 from jaxpot.inference.solvers.fallback import Fallback, run_first, run_later
 from jaxpot.inference.solvers.iteration import Solver
@@ -52,7 +53,7 @@ def solve(
     evidence: Evidence = None,
     init: Solution | ArrayLike | None = None,
     tol: ArrayLike | None = None,
-    max_steps: ArrayLike = 2000,
+    max_steps: ArrayLike | None = None,
     throw: bool = True,
     *,
     starts: int | None = None,
@@ -80,7 +81,8 @@ def solve(
         init: where to start: an earlier solution on the same graph, or a state of each variable.
         tol: the largest residual to accept. By default 1e-5 in float32 and 1e-8 in float64, or
             the rounding error of very large energies. A larger one allows a larger error.
-        max_steps: the most sweeps of each run, over all the solvers.
+        max_steps: the most sweeps of each run, over all the solvers. By default 2000, or 50,000
+            with convex counting numbers.
         throw: whether a failure raises. Otherwise `status` says what went wrong, and derivatives
             are NaN unless the result is masked out.
         starts: how many starts to make. By default, one to three, as the model needs. 1 follows
@@ -103,8 +105,11 @@ def solve(
     """
     inputs = graph_inputs(graph, energies, beta, evidence)
     options = starts, known_state, tol, max_steps, step_size, perturb
-    settings = checked_settings(graph, inputs.beta.dtype, init, *options)
-    if solver is None:
+    is_convex = solver is None and graph.poset.is_convex and not graph.poset.is_forest
+    settings = checked_settings(graph, inputs.beta.dtype, init, *options, until_at_rest=is_convex)
+    if is_convex:
+        solver = UntilAtRest()
+    elif solver is None:
         solver = _ON_A_TREE if graph.poset.is_forest and graph.operators.two_level else _DEFAULT
     arguments = inputs, settings, solver if isinstance(solver, Fallback) else Fallback(solver)
     # Inside the caller's `jit`, even an operation on constants is traced.

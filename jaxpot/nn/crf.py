@@ -1,6 +1,7 @@
 """A conditional random field as a layer."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, final
 
@@ -11,13 +12,17 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxpot._errors import require
 from jaxpot._module import Module
+from jaxpot.checks import count
 from jaxpot.factors.kinds.wrappers import Masked
+from jaxpot.inference.diffusion import diffuse
 from jaxpot.inference.inputs import Evidence, GivenEnergies, gathered
 from jaxpot.inference.likelihood import at_most_zero, log_likelihood, without_padding
 from jaxpot.inference.offsets import centred_on_host
 from jaxpot.inference.solution import Solution
 from jaxpot.inference.solving import solve
-from jaxpot.regions.graph import RegionGraph
+from jaxpot.inference.status import Status
+from jaxpot.regions.graph import RegionGraph, checked_structure, with_counting
+from jaxpot.regions.reweighting import Counting
 
 Mask = Bool[ArrayLike, " variable"] | None
 
@@ -30,10 +35,16 @@ class CRF(Module):
     `where` marks the variables that the example has (the others are padding), and the `options` go
     to `method`.
 
-    Attributes:
+    On a factor graph with loops it uses convex counting numbers, in training and in prediction.
+    Its loss is then an upper bound on the true one, which an optimiser cannot cheat.
+
+    Args:
         network: from an input to the list of energies on `graph`.
         graph: the regions.
-        method: `jp.solve` or `jp.exact`.
+        method: `jp.solve`, `jp.exact`, or `jp.relax` with its potential.
+        counting: other counting numbers for a factor graph, such as `"mobius"` for belief
+            propagation. Those that the graph was given are kept.
+        steps: make this many sweeps in place of `jp.solve`, and differentiate through them.
 
     >>> edges = jp.lattice((4,))
     >>> scopes, states, _ = jp.ising(edges, 0.0)
@@ -44,7 +55,31 @@ class CRF(Module):
 
     network: Callable[[Any], GivenEnergies]
     graph: RegionGraph
-    method: Callable[..., Solution] = eqx.field(static=True, default=solve)
+    method: Callable[..., Solution] = eqx.field(static=True)
+    steps: int | None = eqx.field(static=True)
+
+    def __init__(
+        self,
+        network: Callable[[Any], GivenEnergies],
+        graph: RegionGraph,
+        method: Callable[..., Solution] = solve,
+        *,
+        counting: Counting = None,
+        steps: int | None = None,
+    ) -> None:
+        checked_structure(graph)
+        poset = graph.poset
+        if (
+            counting is None
+            and poset.counting_choice is None
+            and not (poset.closed or poset.is_forest)
+        ):
+            counting = "convex"
+        if steps is not None and method is not solve:
+            raise ValueError("steps= takes the place of the method, so give only one of the two")
+        self.network, self.method = network, method
+        self.graph = graph if counting is None else with_counting(graph, counting)
+        self.steps = None if steps is None else count(steps, "steps", least=0)
 
     def __repr__(self) -> str:
         return f"CRF({eqx.tree_pformat(self.network)}, {self.graph!r})"
@@ -56,7 +91,8 @@ class CRF(Module):
         energies = self.network(inputs)
         if where is not None:
             energies, evidence = without_padding(self.graph, energies, where, evidence)
-        found = self.method(self.graph, energies, evidence=evidence, **options)
+        method = self.method if self.steps is None else functools.partial(diffuse, steps=self.steps)
+        found = method(self.graph, energies, evidence=evidence, **options)
         unmasked = [x.factor if isinstance(x, Masked) else x for x in found.factor_marginals]
         return dataclasses.replace(found, factor_marginals=unmasked)
 
@@ -69,7 +105,7 @@ class CRF(Module):
         hidden: bool | None = None,
         **options: Any,
     ) -> Float[Array, ""]:
-        r"""$-\ln P(x \mid u)$. Negative labels are summed out; `hidden=False` says there are none.
+        r"""$-\ln P(x \mid u)$. Negative labels are summed out.
 
         >>> graph = jp.RegionGraph([[[0, 1]]], 2)
         >>> crf = jp.nn.CRF(lambda u: [u * jnp.eye(2)[None]], graph, jp.exact)
@@ -79,7 +115,7 @@ class CRF(Module):
         energies, evidence = self._model(inputs, where, options.pop("evidence", None))
         if where is not None:
             labels = jnp.where(jnp.asarray(where), labels, 0)
-        options |= {"evidence": evidence, "hidden": hidden, "method": self.method}
+        options |= {"evidence": evidence, "hidden": hidden, "method": self._trained_method}
         return 0 - log_likelihood(self.graph, energies, labels, **options)
 
     def marginal_loss(
@@ -106,12 +142,18 @@ class CRF(Module):
         in_range = ~(counted & (labels.astype(jnp.int32) >= states.astype(np.int32))).any()
         labels = jnp.where(counted & in_range, labels, 0)
         energies, evidence = self._model(inputs, where, options.pop("evidence", None))
-        found = self.method(self.graph, energies, evidence=evidence, **options)
+        found = self._trained_method(self.graph, energies, evidence=evidence, **options)
         chosen = gathered(found.log_marginals)[np.arange(len(states)), labels]
         loss = 0 - jnp.sum(jnp.where(counted, at_most_zero(chosen), 0))
         loss += jnp.where(found.converged, 0, jnp.nan)
         message = "a label is past the last state of its variable"
         return require(loss, in_range, message, throw=options.get("throw", True))
+
+    @property
+    def _trained_method(self) -> Callable[..., Solution]:
+        return (
+            self.method if self.steps is None else functools.partial(_truncated, steps=self.steps)
+        )
 
     def _model(
         self, inputs: Any, where: Mask, evidence: Evidence
@@ -121,3 +163,10 @@ class CRF(Module):
         if where is None:
             return energies, evidence
         return without_padding(self.graph, energies, where, evidence)
+
+
+def _truncated(graph: RegionGraph, energies: GivenEnergies, **options: Any) -> Solution:
+    """The sweeps themselves are the model, so to stop short of an equilibrium is no failure."""
+    found = diffuse(graph, energies, **options)
+    status = jnp.where(found.status == Status.OUT_OF_STEPS, Status.CONVERGED, found.status)
+    return dataclasses.replace(found, status=status)

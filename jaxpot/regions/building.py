@@ -14,6 +14,7 @@ from jaxpot.regions.layout import Layout
 from jaxpot.regions.links import TooLargeError
 from jaxpot.regions.operators import Operators
 from jaxpot.regions.poset import Poset
+from jaxpot.regions.reweighting import Counting, is_mobius
 from jaxpot.regions.sharded.build import shard
 from jaxpot.regions.sharded.partition import distribute
 from jaxpot.regions.terms import Terms
@@ -33,12 +34,28 @@ class Builder:
 
     def __init__(self, poset: Poset, mesh: Mesh | None, structured: StructuredGroups = ()) -> None:
         self.poset, self.mesh, self.structured = poset, mesh, structured
-        self._variants: dict[StructuredGroups, Builder] = {}
+        self._variants: dict[StructuredGroups | str, Builder] = {}
 
     def with_structured(self, structured: StructuredGroups) -> "Builder":
         if structured == self.structured:
             return self
         return self._variants.setdefault(structured, Builder(self.poset, self.mesh, structured))
+
+    def with_counting(self, counting: Counting) -> "Builder":
+        def built() -> Builder:
+            return Builder(Poset(self.poset.structure, "bethe", counting), self.mesh)
+
+        if is_mobius(counting, self.poset.closed) and self.poset.closed:
+            return self
+        if not isinstance(counting, str):
+            return built()
+        if counting not in self._variants:
+            self._variants[counting] = built()
+        return self._variants[counting]
+
+    @functools.cached_property
+    def kept(self) -> IndexTables:
+        return self.build()
 
     @functools.cached_property
     def layout(self) -> Layout:
@@ -48,7 +65,7 @@ class Builder:
     @functools.cached_property
     def constants(self) -> IndexTables:
         """Index tables for a traced function to close over, as it cannot over other processes'."""
-        return self.build(distributes=jax.process_count() == 1)
+        return self.kept if jax.process_count() == 1 else self.build(distributes=False)
 
     def build(self, distributes: bool = True) -> IndexTables:
         layout = self.layout

@@ -13,10 +13,12 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from jaxpot._module import Module
 from jaxpot.checks import check_type
-from jaxpot.regions.graph import RegionGraph
+from jaxpot.regions.graph import RegionGraph, checked_structure
 from jaxpot.regions.layout import Layout
 from jaxpot.regions.nerve import Key, nerve_of
 from jaxpot.regions.operators import Operators, Slots, Tables, join
+from jaxpot.regions.poset import Poset
+from jaxpot.regions.structure import Structure
 
 
 def _arithmetic(operation: Callable, reflected: bool = False) -> Callable[..., "Field"]:
@@ -54,6 +56,9 @@ class Field(Module):
     values: Float[Array, " entry"]
     layout: Layout = eqx.field(static=True)
     degree: int = eqx.field(static=True, default=0)
+
+    def __check_init__(self) -> None:
+        _check_counting(self.layout.poset)
 
     @staticmethod
     def zeros(graph: RegionGraph, degree: int = 0) -> "Field":
@@ -119,6 +124,21 @@ class Field(Module):
     __pow__ = _arithmetic(operator.pow)
     # Makes NumPy's scalars defer to the methods above.
     __array_ufunc__ = None
+
+
+def mobius_structure(graph: RegionGraph) -> Structure:
+    """`checked_structure`, for the theory that holds only with the Möbius counting numbers."""
+    structure = checked_structure(graph)
+    _check_counting(graph.poset)
+    return structure
+
+
+def _check_counting(poset: Poset) -> None:
+    if poset.reweighted:
+        raise ValueError(
+            "fields, and all of jp.equilibria, are for the Möbius counting numbers; build the graph"
+            " without counting="
+        )
 
 
 def values_of(graph: RegionGraph, field: Field, degree: int | None) -> Float[Array, " entry"]:

@@ -18,6 +18,7 @@ from jaxpot.regions.factor_index import FactorIndex
 from jaxpot.regions.layout import Layout
 from jaxpot.regions.operators import Operators
 from jaxpot.regions.poset import Poset
+from jaxpot.regions.reweighting import Counting
 from jaxpot.regions.sharded.terms import NEEDS_ONE_DEVICE
 from jaxpot.regions.structure import Structure
 from jaxpot.regions.terms import Terms
@@ -35,6 +36,10 @@ class RegionGraph(Module):
         clusters: `"bethe"` for the factor graph, which gives belief propagation. Otherwise lists
             of variables, `jp.plaquettes(...)`, `jp.loops(k)` or `jp.budget(entries)`: the regions
             are those, the factors that are inside nothing larger, and all their intersections.
+        counting: on a factor graph, the weight ρ of each factor's entropy; a variable then counts
+            1 - Σρ. `"mobius"` is ρ = 1, and the default everywhere but in a `jp.nn.CRF`.
+            `"convex"` gives one equilibrium, whose ln Z is an upper bound. Or give a number, or
+            a list with a number or an array for each group.
         mesh: devices to shard the regions over, for `jp.solve` and `jp.diffuse`. Pass such a
             graph to a jitted function as an argument, since a constant is copied to every device.
 
@@ -53,11 +58,12 @@ class RegionGraph(Module):
         states: ArrayLike | Sequence[int],
         clusters: Literal["bethe"] | Clusters | ClusterRule = "bethe",
         *,
+        counting: Counting = None,
         mesh: Mesh | None = None,
     ) -> None:
         if not isinstance(mesh, Mesh | None):
             raise ValueError(f"mesh must be a jax.sharding.Mesh, from jax.make_mesh, not {mesh!r}")
-        poset = Poset(Structure(scopes, states), clusters)
+        poset = Poset(Structure(scopes, states), clusters, counting)
         self._builder = Builder(poset, mesh)
         self._index_tables = None if has_costly_tables(poset) else self._builder.build()
 
@@ -134,18 +140,31 @@ def with_more_scopes(graph: RegionGraph, singles: Sequence[np.ndarray]) -> Regio
     """The same regions, for a model with more groups of factors on single variables."""
     structure = Structure([*graph.structure.scopes, *singles], graph.structure.states)
     clusters = graph.regions if graph.poset.closed else "bethe"
-    return _rebuilt(graph, Builder(Poset(structure, clusters), graph.mesh))
+    counting = graph.poset.counting_choice
+    counting = (
+        [*counting, *[1.0] * len(singles)] if isinstance(counting, list | tuple) else counting
+    )
+    return _rebuilt(graph, Builder(Poset(structure, clusters, counting), graph.mesh))
+
+
+def with_counting(graph: RegionGraph, counting: Counting) -> RegionGraph:
+    """The same regions with other counting numbers. A graph remembers those that have a name."""
+    builder = graph._builder.with_counting(counting)
+    is_lazy = graph._index_tables is None or builder is graph._builder
+    return _rebuilt(graph, builder, None if is_lazy else builder.kept)
 
 
 def structured_groups(graph: RegionGraph) -> StructuredGroups:
     return graph._builder.structured
 
 
-def _rebuilt(graph: RegionGraph, builder: Builder) -> RegionGraph:
+def _rebuilt(
+    graph: RegionGraph, builder: Builder, index_tables: IndexTables | None = None
+) -> RegionGraph:
     if builder is graph._builder:
         return graph
     graph = copy.copy(graph)
-    vars(graph).update(_builder=builder, _index_tables=None)
+    vars(graph).update(_builder=builder, _index_tables=index_tables)
     return graph
 
 

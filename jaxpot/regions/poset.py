@@ -12,6 +12,7 @@ from scipy.sparse.csgraph import connected_components, dijkstra
 
 from jaxpot.regions import sets
 from jaxpot.regions.clusters import ClusterRule, Clusters
+from jaxpot.regions.reweighting import Counting, factor_counting, is_mobius
 from jaxpot.regions.sets import Family
 from jaxpot.regions.structure import Structure, check_range, variable_rows
 
@@ -33,13 +34,18 @@ class Poset:
         regions: the regions, as sets of ranks.
         pairs: every pair a ⊃ b.
         counting: the counting number of each region.
+        counting_choice: as the user gave it.
+        is_convex: whether they are known to give the free energy one minimum.
         reweighted: whether this is a factor graph in which a factor's counting number is not 1.
         entries: the size of each region's table, if it were built.
         closed: whether the regions were closed under intersection.
     """
 
     def __init__(
-        self, structure: Structure, clusters: Literal["bethe"] | Clusters | ClusterRule
+        self,
+        structure: Structure,
+        clusters: Literal["bethe"] | Clusters | ClusterRule,
+        counting: Counting = None,
     ) -> None:
         self.structure = structure
         self.variable_of_rank = np.argsort(structure.states, kind="stable")
@@ -58,11 +64,16 @@ class Poset:
                 f" not {clusters!r}"
             )
         self.entries = self._table_sizes(self.regions)
-        self.counting = self._counting_numbers()
+        self.counting_choice, self.is_convex = (
+            counting,
+            isinstance(counting, str) and counting == "convex",
+        )
+        self.counting = self._counting_numbers(counting)
         self.reweighted = not self.closed and bool((self.counting[self.pairs.outer] != 1).any())
         digest = hashlib.sha256(self.regions.indices.data)
         digest.update(self.regions.indptr.data)
-        self._identity = (structure, self.closed, digest.digest())
+        digest.update(self.counting.data)
+        self._identity = (structure, self.closed, self.is_convex, counting is None, digest.digest())
 
     def __len__(self) -> int:
         return self.regions.shape[0]
@@ -119,8 +130,9 @@ class Poset:
 
     @functools.cached_property
     def is_forest(self) -> bool:
-        """Whether the pairs close no cycle, so that there is just one equilibrium."""
-        return len(self.pairs.outer) < len(self) and not self.loops_by_component.any()
+        """Whether the pairs close no cycle and none is reweighted, so that sweeps are exact."""
+        is_sparse = len(self.pairs.outer) < len(self) and not self.reweighted
+        return is_sparse and not self.loops_by_component.any()
 
     @functools.cached_property
     def loops_by_component(self) -> Int[np.ndarray, " component"]:
@@ -206,8 +218,13 @@ class Poset:
         bits = np.minimum(regions @ np.log2(self.states), _COUNTLESS_BITS)
         return np.rint(np.exp2(bits)).astype(np.int64)
 
-    def _counting_numbers(self) -> Float[np.ndarray, " region"]:
-        counting = np.ones(len(self))
+    def _counting_numbers(self, choice: Counting) -> Float[np.ndarray, " region"]:
+        counting, factors = np.ones(len(self)), slice(len(self) - len(self.rank))
+        if not is_mobius(choice, self.closed):
+            regions = self.regions[factors]
+            counting[factors] = factor_counting(
+                choice, self.structure, regions, self._region_of_wide
+            )
         arities = sets.sizes(self.regions)[self.pairs.inner]
         for arity in np.flatnonzero(np.bincount(arities))[::-1]:
             here = arities == arity

@@ -3,6 +3,7 @@
 import inspect
 from urllib.parse import unquote, urlsplit
 
+import pytest
 from bs4 import BeautifulSoup
 
 import jaxpot as jp
@@ -34,6 +35,7 @@ def test_every_public_name_has_a_docstring():
     assert [name for name, found in public() if not documented(name, found)] == []
 
 
+@pytest.mark.site
 def test_site(tmp_path):
     run("-m", "sphinx", *BUILD.split(), tmp_path / "site", folder=ROOT)
     check_site(tmp_path / "site")

@@ -21,7 +21,14 @@ from jaxpot.inference.search.forwarding import jit_without_copies
 from jaxpot.inference.search.starts import Order, WarmStart
 from jaxpot.inference.search.state import Plan, Search, least_tolerance
 from jaxpot.inference.solution import Solution
-from jaxpot.inference.solvers.convergence import Iterate, Problem, default_tolerance
+from jaxpot.inference.solvers.convergence import (
+    ERROR_PER_TOLERANCE,
+    Iterate,
+    Problem,
+    accuracy_of,
+    default_tolerance,
+)
+from jaxpot.inference.solvers.convex import CONVEX_STEP
 from jaxpot.inference.solvers.damped import LARGE_STEP, SAFE_STEP
 from jaxpot.inference.status import Status
 from jaxpot.inference.sweeps.fastest import factor_weights, fastest_sweep
@@ -30,8 +37,8 @@ from jaxpot.regions.graph import RegionGraph
 from jaxpot.regions.operators import Slots
 
 MOST_STARTS = 2**16
-# The error of a marginal may be this many times the tolerance, and so may rounding raise that.
-ERROR_PER_TOLERANCE = 100
+# On a convex free energy, sweeps are slower but sure to arrive.
+MAX_STEPS, CONVEX_MAX_STEPS = 2000, 50_000
 # Sweeps in which a damped message reaches its value, to rounding.
 SETTLING = 40
 
@@ -44,7 +51,7 @@ class Loops(NamedTuple):
     Attributes:
         starts: 0 for as many as the model needs.
         factors: `None` if there is just one start, and so no state to search for.
-        has_one_equilibrium: whether the regions have too few loops for another.
+        has_one_equilibrium: whether the free energy is convex, or has too few loops for another.
         degree: the most messages that reach a region.
     """
 
@@ -81,10 +88,12 @@ def checked_settings(
     starts: int | None,
     known_state: ArrayLike | None,
     tol: ArrayLike | None,
-    max_steps: ArrayLike,
+    max_steps: ArrayLike | None,
     step_size: ArrayLike | None,
     perturb: ArrayLike,
+    until_at_rest: bool = False,
 ) -> Settings:
+    """A solver that runs `until_at_rest` judges its own error, and needs no search."""
     poset, two_level = graph.poset, graph.operators.two_level
     if isinstance(init, Solution | None):
         warm, first_state = starting.warm_start(graph.operators, init), None
@@ -96,6 +105,8 @@ def checked_settings(
     if known_state is not None:
         known_state = checked_state(graph.structure, known_state, "known_state must be")
     starts = 0 if starts is None else count(starts, "starts", MOST_STARTS)
+    if max_steps is None:
+        max_steps = CONVEX_MAX_STEPS if poset.is_convex and not poset.is_forest else MAX_STEPS
     max_steps = max_steps if is_traced(max_steps) else count(max_steps, "max_steps", least=0)
     if step_size is None:
         step_sizes = (1.0, 1.0) if poset.is_forest and two_level else (LARGE_STEP, SAFE_STEP)
@@ -110,14 +121,18 @@ def checked_settings(
     check_setting("perturb", perturb)
     if poset.is_forest:
         return Settings(warm, tolerances, max_steps, step_sizes, poset.diameter_bound, None)
-    has_one_equilibrium = two_level and poset.most_loops <= 1
+    if until_at_rest:
+        step = CONVEX_STEP if step_size is None else step_size
+        return Settings(warm, tolerances, max_steps, (step, step), 0, None)
+    has_one_equilibrium = poset.is_convex or (
+        two_level and not poset.reweighted and poset.most_loops <= 1
+    )
     if not starts and (has_one_equilibrium or (not is_traced(perturb) and not np.any(perturb))):
         starts = 1
+    has_couplings = graph.factor_index.couplings or graph.terms.structured
     loops = Loops(
         starts,
-        graph.factor_index
-        if starts != 1 and (graph.factor_index.couplings or graph.terms.structured)
-        else None,
+        graph.factor_index if starts != 1 and has_couplings else None,
         components_of(graph) if starts != 1 else None,
         first_state,
         first_state if known_state is None else known_state,
@@ -210,7 +225,7 @@ def _plan(loops: Loops, order: Order, tol: Array, change: Array) -> Plan:
     asked, perturb = jnp.int32(loops.starts), jnp.asarray(loops.perturb, tol.dtype)
     is_enough = order.is_weak | (perturb == 0)
     usual = jnp.where(is_enough, 1, jnp.where(has_init, 3, 2))
-    accuracy = ERROR_PER_TOLERANCE * jnp.maximum(tol, default_tolerance(tol.dtype))
+    accuracy = accuracy_of(tol)
     return Plan(
         order,
         loops.components,

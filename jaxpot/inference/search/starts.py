@@ -122,7 +122,7 @@ def _bound_couplings(
     is_free = _observed(inputs, index) < 0
     ranges = energy_ranges(inputs.terms, scaled.factor_tables)
     is_weak = jnp.array(False)
-    if not inputs.terms.unlisted:
+    if not (inputs.terms.unlisted or inputs.operators.reweighted):
         couplings = coupling_ranges(inputs.terms, scaled.factor_tables, ranges)
         is_weak = are_weak(index, couplings, is_free)
     nothing = inputs.operators.zero_slots(dtype), jnp.full((), -jnp.inf, dtype), jnp.array(True)

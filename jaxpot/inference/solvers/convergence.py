@@ -1,7 +1,7 @@
 """Sweeps with a test for convergence. Every solver is built on `sweep_and_check`."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +20,8 @@ from jaxpot.regions.operators import Slots, Tables
 SWEEPS_PER_CHECK = 5
 # A rare state that still falls after this many sweeps is taken to be on its way to 0.
 FADING_SWEEPS = 50
+# The error of a marginal may be this many times the tolerance, and so may rounding raise that.
+ERROR_PER_TOLERANCE = 100
 
 
 class Problem(NamedTuple):
@@ -102,8 +104,20 @@ class Iterate(NamedTuple):
         return self.jump_if(restarts, flux)._replace(residual=residual)
 
 
+class Optimism(NamedTuple):
+    """A sweep also moves by `weight` times the change in the log-residual since the `last` one."""
+
+    weight: Float[Array, ""]
+    last: Slots
+
+
 def default_tolerance(dtype: DTypeLike) -> float:
     return 1e-8 if jnp.dtype(dtype) == jnp.float64 else 1e-5
+
+
+def accuracy_of(tol: Array) -> Float[Array, ""]:
+    """The largest error of a marginal to accept."""
+    return ERROR_PER_TOLERANCE * jnp.maximum(tol, default_tolerance(tol.dtype))
 
 
 def sweep_and_check(
@@ -130,31 +144,40 @@ def sweep_and_check(
     return run._replace(converged=run.below_tolerance & _has_settled(problem, before, run))
 
 
-@jax.jit  # Each solver calls it, and it is traced once.
 def _sweep(problem: Problem, run: Iterate) -> Iterate:
+    return few_sweeps(problem, run, None)[0]
+
+
+@jax.jit  # Each solver calls it, and it is traced once.
+def few_sweeps(problem: Problem, run: Iterate, optimism: Optimism | None) -> tuple[Iterate, Any]:
+    """The sweeps between two checks, and the residual after them."""
     sweep = problem.sweep
     first = jnp.where(run.is_swept, 0, 1).astype(jnp.int32)
     count = jnp.minimum(SWEEPS_PER_CHECK - first, problem.max_steps - run.steps)
 
     # Each sweep ends on the beliefs, which the check can then read: the program has only one.
-    def one_sweep(number: Array, carry: tuple[Slots, Slots, Slots]) -> tuple[Slots, Slots, Slots]:
-        flux, *logs = carry
-        moved = advance(
-            sweep.operators, flux, log_residual(*logs), run.step_size, problem.largest_energy
-        )
-        flux = tree_where((first <= number) & (number < first + count), moved, flux)
+    def one_sweep(number: Array, carry: tuple) -> tuple:
+        flux, *logs, optimism = carry
+        moves, direction = (first <= number) & (number < first + count), log_residual(*logs)
+        if optimism is not None:
+            last, optimism = optimism.last, optimism._replace(last=direction)
+            direction = tuple(
+                x + optimism.weight * (x - y) for x, y in zip(direction, last, strict=True)
+            )
+        moved = advance(sweep.operators, flux, direction, run.step_size, problem.largest_energy)
+        flux = tree_where(moves, moved, flux)
         beliefs = sweep.beliefs(problem.potential, flux)
-        return flux, beliefs.log_below, beliefs.log_marginals
+        return flux, beliefs.log_below, beliefs.log_marginals, optimism
 
-    slots = shard_map_compat.varying_like(
-        problem.potential, (run.flux, run.log_below, run.log_marginals)
+    carry = shard_map_compat.varying_like(
+        problem.potential, (run.flux, run.log_below, run.log_marginals, optimism)
     )
-    flux, log_below, log_marginals = lax.fori_loop(
-        np.int32(0), np.int32(SWEEPS_PER_CHECK), one_sweep, slots
+    flux, log_below, log_marginals, optimism = lax.fori_loop(
+        np.int32(0), np.int32(SWEEPS_PER_CHECK), one_sweep, carry
     )
     residual = sweep.residual(log_below, log_marginals).astype(run.tol.dtype)
     steps = run.steps + count
-    return run._replace(
+    run = run._replace(
         flux=flux,
         log_below=log_below,
         log_marginals=log_marginals,
@@ -164,6 +187,7 @@ def _sweep(problem: Problem, run: Iterate) -> Iterate:
         steps=steps,
         failed=(steps >= problem.max_steps) | ~jnp.isfinite(residual),
     )
+    return run, optimism
 
 
 def agreed_at_last_check(before: Iterate, run: Iterate) -> Bool[Array, ""]:
