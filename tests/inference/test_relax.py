@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import scipy.linalg
 import scipy.optimize
+import scipy.special
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxpot as jp
@@ -361,3 +362,33 @@ def test_structured_factors_are_expanded():
     assert_allclose(found.marginals, expected.marginals, atol=1e-4)
     slopes = 0.7 * expected.factor_marginals[0].sum(0)
     assert_allclose(found.factor_marginals[0].table, slopes, 1e-4)
+
+
+def test_a_crf_has_the_fenchel_young_loss_whatever_its_counting_numbers():
+    graph, energies = mixed_model()
+    labels, potential = np.array([0, 1, 1, 0]), tsallis(1.5)
+    graph = jp.RegionGraph(graph.structure.scopes, graph.structure.states, counting=0.4)
+    crf = jp.nn.CRF(lambda given: given, graph, functools.partial(jp.relax, potential=potential))
+    whole = by_slsqp(graph, energies, tsallis_entropy(1.5))[0]
+    expected = whole - jp.log_weight(graph, energies, labels)
+    assert_allclose(crf.loss(energies, labels), expected, atol=1e-4)
+
+
+@pytest.mark.thorough
+def test_a_crf_takes_a_learned_potential_and_hidden_labels_under_jit():
+    graph, energies = mixed_model()
+    crf = jp.nn.CRF(lambda given: given, graph, jp.relax)
+
+    @jax.jit
+    @jax.value_and_grad
+    def loss(potential, labels):
+        return crf.loss(energies, labels, potential=potential)
+
+    def expected(logit):
+        entropy = tsallis_entropy(1 + scipy.special.expit(logit))
+        clamped = by_slsqp(graph, energies, entropy, evidence={0: 0, 2: 1})[0]
+        return by_slsqp(graph, energies, entropy)[0] - clamped
+
+    value, gradient = loss(jp.LearnedTsallis(1.5), np.array([0, -1, 1, -1]))
+    assert_allclose(value, expected(0), atol=1e-4)
+    assert_allclose(gradient.logit, differences(expected, 0.0, 1.0, 1e-3), atol=1e-3)
