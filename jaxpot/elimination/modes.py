@@ -37,7 +37,7 @@ from jaxpot.inference.status import (
     input_status,
     require_success,
 )
-from jaxpot.inference.structured_groups import fitted
+from jaxpot.inference.structured_groups import expanded_if_it_helps, fitted
 from jaxpot.models.model import Model, total_energy
 from jaxpot.printing import Brief
 from jaxpot.regions.graph import RegionGraph, checked_structure
@@ -158,7 +158,7 @@ def _on_device(
 ) -> tuple[Int[Array, " variable"], Float[Array, ""]]:
     if graph.mesh is not None:
         raise ValueError(NEEDS_ONE_DEVICE)
-    graph, energies = fitted(graph, energies, is_unit_beta=False, is_heuristic=True)
+    graph, energies = fitted(graph, energies, expanded_if_it_helps)
     inputs = graph_inputs(graph, energies, 1.0, evidence)
     is_tree = graph.poset.is_forest and graph.operators.two_level
     state, status = decode_on_device(

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -25,13 +26,15 @@ def expand(graph: RegionGraph, energies: Sequence[ArrayLike | Factor]) -> list[A
     >>> jp.factors.expand(jp.RegionGraph([[[0, 1]]], 2), [jp.factors.Parity(True)])[0].tolist()
     [[[inf, 0.0], [0.0, inf]]]
     """
-    shapes = checked_structure(graph).table_shapes
-    if len(energies) != len(shapes):
-        raise ValueError(f"energies must be a list of {len(shapes)}, one per group of scopes")
-    advice = "jp.solve and jp.diffuse take it as it is"
+    return all_expanded(graph, energies, "jp.solve and jp.diffuse take it as it is")
+
+
+def all_expanded(graph: RegionGraph, energies: Sequence[Any], advice: str) -> list[Any]:
+    structure = checked_structure(graph)
+    structure.check_group_count(energies)
     return [
         expanded(group, number, shape, advice) if isinstance(group, Factor) else group
-        for number, (group, shape) in enumerate(zip(energies, shapes, strict=True))
+        for number, (group, shape) in enumerate(zip(energies, structure.table_shapes, strict=True))
     ]
 
 

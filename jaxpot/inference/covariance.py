@@ -12,9 +12,8 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float
 
-from jaxpot._errors import is_traced
 from jaxpot._module import Module
-from jaxpot.factors.kinds.factor import Factor, on_host
+from jaxpot.factors.kinds.factor import Factor
 from jaxpot.factors.kinds.wrappers import Scaled
 from jaxpot.inference.inputs import Energies, Evidence, GivenEnergies, checked_inputs, gathered
 from jaxpot.inference.offsets import centred, centred_on_host, with_offset
@@ -22,7 +21,12 @@ from jaxpot.inference.pytrees import tree_sum
 from jaxpot.inference.readout import NEARLY_ZERO
 from jaxpot.inference.solution import Solution
 from jaxpot.inference.solving import solve
-from jaxpot.inference.structured_groups import MOST_EXPANDED_FOR_BETA, has_structured, is_one
+from jaxpot.inference.structured_groups import (
+    MOST_EXPANDED_FOR_BETA,
+    has_structured,
+    is_one,
+    may_need_unit_beta,
+)
 from jaxpot.regions.graph import RegionGraph, checked_structure, with_more_scopes
 from jaxpot.regions.structure import Structure
 
@@ -142,9 +146,8 @@ def linear_response(
             return jnp.where(
                 jnp.isposinf(group), group, beta * jnp.where(jnp.isposinf(group), 0, group)
             )
-        holds = on_host(original)._holds_at_any_beta()
         is_large = math.prod(shape) > MOST_EXPANDED_FOR_BETA
-        if is_large and is_one(beta) and (is_traced(holds) or not holds):
+        if is_large and is_one(beta) and may_need_unit_beta(original):
             return None
         return beta + jnp.where(beta == 0, NEARLY_ZERO, 0).astype(beta.dtype)
 

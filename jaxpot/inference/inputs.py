@@ -53,7 +53,7 @@ def checked_inputs(
     With `in_shares`, NumPy's arrays stay off the devices, and sharded ones stay as they are.
     Structured factors become tables, unless it `keeps_structured`.
     """
-    check_group_count(structure, energies)
+    structure.check_group_count(energies)
     # `jnp.asarray` would compile a copy for each shape.
     put: Any = np.asarray if in_shares else jax.device_put
 
@@ -61,7 +61,7 @@ def checked_inputs(
         if isinstance(group, Factor):
             if keeps_structured:
                 return checked_factor(group, number, shape)
-            return expanded(group, number, shape, NEEDS_TABLES)
+            group = expanded(group, number, shape, NEEDS_TABLES)
         if not isinstance(group, jax.Array):
             group = put(group) if type(group) is np.ndarray else jnp.asarray(group)
         both_empty = shape[0] == 0 and group.shape[:1] == (0,)
@@ -71,7 +71,10 @@ def checked_inputs(
                 f"energies[{number}] has shape {group.shape}, but its scopes need {wanted};"
                 " use jax.vmap for a batch"
             )
-        return group
+        # An empty group has no state counts, and a table with no entries cannot be reduced.
+        return (
+            group.reshape(0, *(max(size, 1) for size in group.shape[1:])) if both_empty else group
+        )
 
     tables = list(map(checked, range(len(energies)), energies, structure.table_shapes))
     if np.ndim(beta) != 0:
@@ -93,15 +96,6 @@ def checked_inputs(
     # For a Python number, `jnp.asarray` would take longer than a small solve.
     library: Any = np if isinstance(beta, int | float) else jnp
     return tables, library.asarray(beta, dtype), observed
-
-
-def check_group_count(structure: Structure, energies: Any) -> None:
-    groups = len(structure.scopes)
-    if not isinstance(energies, Sequence) or len(energies) != groups:
-        found = len(energies) if isinstance(energies, Sequence) else f"a {type(energies).__name__}"
-        raise ValueError(
-            f"energies must be a list of {groups} arrays, one per group of scopes, not {found}"
-        )
 
 
 def checked_state(structure: Structure, state: Any, must_be: str) -> Int[ArrayLike, " variable"]:

@@ -27,7 +27,8 @@ class Solution(Brief):
         exact: whether a junction tree gave the numbers. Otherwise they are a Bethe-Kikuchi
             approximation.
         flux: the accumulated flux $\varphi$ of a diffusion, from which `init=` starts.
-        potential: the scaled energies $\beta h$ of a diffusion, as tables on its regions.
+        potential: the scaled energies $\beta h$ of a diffusion, as tables on its regions; and
+            then the scaled fields of any structured factors.
         tolerance: from `solve` and `relax`, a residual that is small enough for this model.
         history: from `diffuse`, the residual before each step.
         method: from `infer` and `exact`, how the numbers were found, in words.

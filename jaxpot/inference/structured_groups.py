@@ -11,10 +11,10 @@ import jax
 import numpy as np
 
 from jaxpot._errors import is_traced, require
-from jaxpot.factors.expansion import expanded, from_marginals
+from jaxpot.factors.expansion import all_expanded, expanded, from_marginals
 from jaxpot.factors.kinds.factor import Factor, checked_factor, name_of, on_host
 from jaxpot.factors.kinds.wrappers import Scaled
-from jaxpot.inference.inputs import NEEDS_TABLES, check_group_count
+from jaxpot.inference.inputs import NEEDS_TABLES
 from jaxpot.inference.solution import Solution
 from jaxpot.regions.block_plans import StructuredGroups
 from jaxpot.regions.fields import Field
@@ -44,35 +44,53 @@ def is_one(beta: Any) -> bool:
 
 
 def fitted(
-    graph: RegionGraph, energies: Sequence[Any], is_unit_beta: bool, is_heuristic: bool = False
+    graph: RegionGraph, energies: Sequence[Any], at_any_beta: Callable[..., Any] | None
 ) -> tuple[RegionGraph, list[Any]]:
     """A graph with a block for the factors that can do without tables, and the others expanded.
 
-    If the method `is_heuristic`, messages that are only approximate at this β will do.
+    Unless β is known to be 1, `at_any_beta` says what becomes of each group that could.
     """
-    structure = checked_structure(graph)
-    check_group_count(structure, energies)
-    groups, poset = list(energies), graph.poset
-    for number, (factor, shape) in enumerate(zip(energies, structure.table_shapes, strict=True)):
-        if not isinstance(factor, Factor):
-            continue
+    structure, poset = checked_structure(graph), graph.poset
+    structure.check_group_count(energies)
+
+    def fit(number: int, group: Any, shape: tuple[int, ...]) -> Any:
+        if not isinstance(group, Factor):
+            return group
         if number not in poset.own_regions:
             advice = _IN_A_CLUSTER if poset.closed else _SHARES_A_SCOPE
-            groups[number] = expanded(factor, number, shape, advice)
-            continue
-        groups[number] = factor = checked_factor(factor, number, shape)
-        if is_unit_beta and not poset.reweighted and not isinstance(factor, Scaled):
-            continue
-        holds = on_host(factor)._holds_at_any_beta()
-        if math.prod(shape) <= MOST_EXPANDED_FOR_BETA and (is_traced(holds) or not holds):
-            groups[number] = expanded(factor, number, shape, "")
-        elif holds is not True and not is_heuristic:
-            message = (
-                f"{name_of(factor, number)} is too large to expand, and has messages in closed form"
-                " only at beta=1.0, given as a Python number, and with the default counting numbers"
-            )
-            groups[number] = require(factor, holds, message)
+            return expanded(group, number, shape, advice)
+        factor = checked_factor(group, number, shape)
+        is_scaled = poset.reweighted or isinstance(factor, Scaled)
+        rule = at_any_beta or (right_at_any_beta if is_scaled else None)
+        return factor if rule is None else rule(factor, number, shape)
+
+    groups = list(map(fit, range(len(energies)), energies, structure.table_shapes))
     return with_structured(graph, _blocks(groups, structure.table_shapes)), groups
+
+
+def may_need_unit_beta(factor: Factor) -> bool:
+    holds = on_host(factor)._holds_at_any_beta()
+    return is_traced(holds) or not holds
+
+
+def expanded_if_it_helps(factor: Factor, number: int, shape: tuple[int, ...]) -> Any:
+    """Tables, if the kind's own messages may be only approximate and the tables are small."""
+    is_small = math.prod(shape) <= MOST_EXPANDED_FOR_BETA
+    return (
+        expanded(factor, number, shape, "") if is_small and may_need_unit_beta(factor) else factor
+    )
+
+
+def right_at_any_beta(factor: Factor, number: int, shape: tuple[int, ...]) -> Any:
+    """As `expanded_if_it_helps`, but messages that would be approximate are an error."""
+    group = expanded_if_it_helps(factor, number, shape)
+    message = (
+        f"{name_of(factor, number)} is too large to expand, and has messages in closed form only at"
+        " beta=1.0, given as a Python number, and with the default counting numbers"
+    )
+    return (
+        require(factor, on_host(factor)._holds_at_any_beta(), message) if group is factor else group
+    )
 
 
 def takes_structured(method: Method) -> Method:
@@ -81,7 +99,9 @@ def takes_structured(method: Method) -> Method:
     def prepare(graph: RegionGraph, energies: Any, given: dict[str, Any]) -> tuple:
         if isinstance(given.get("init"), Field) or callable(given.get("flux")):
             return _all_expanded(graph, energies, given)
-        return fitted(graph, energies, is_one(given.get("beta", 1.0)))
+        return fitted(
+            graph, energies, None if is_one(given.get("beta", 1.0)) else right_at_any_beta
+        )
 
     return _with_preparation(method, prepare)
 
@@ -92,12 +112,7 @@ def expands_structured(method: Method) -> Method:
 
 
 def _all_expanded(graph: RegionGraph, energies: Any, _: dict[str, Any]) -> tuple:
-    structure = checked_structure(graph)
-    check_group_count(structure, energies)
-    return graph, [
-        expanded(group, number, shape, NEEDS_TABLES) if isinstance(group, Factor) else group
-        for number, (group, shape) in enumerate(zip(energies, structure.table_shapes, strict=True))
-    ]
+    return graph, all_expanded(graph, energies, NEEDS_TABLES)
 
 
 def _with_preparation(method: Method, prepare: Callable[..., tuple]) -> Method:

@@ -42,6 +42,14 @@ class Structure:
     def variables(self) -> int:
         return len(self.states)
 
+    def check_group_count(self, energies: object) -> None:
+        groups, is_list = len(self.scopes), isinstance(energies, Sequence)
+        if not is_list or len(energies) != groups:
+            found = len(energies) if is_list else f"a {type(energies).__name__}"
+            raise ValueError(
+                f"energies must be a list of {groups} arrays, one per group of scopes, not {found}"
+            )
+
     def _table_shape(self, number: int) -> tuple[int, ...]:
         group = self.scopes[number]
         check_range(group, self.variables, f"scopes[{number}]")

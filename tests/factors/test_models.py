@@ -378,6 +378,7 @@ WIDE = [np.arange(40)]
         (lambda: jp.factors.NoisyOr([0.5, 1.5]), r"NoisyOr: a strength is outside \[0, 1\]"),
         (lambda: jp.factors.TruncatedLinear(1, -1), "a limit is negative"),
         (lambda: jp.factors.Potts(np.nan), "a weight is NaN"),
+        (lambda: Sorted(jnp.array([np.inf])), "Sorted: a field is not finite"),
         (lambda: jp.factors.Parity([0, 2]), "modulo 2"),
     ],
 )
@@ -385,6 +386,20 @@ def test_bad_input_names_the_factor_and_the_fix(call, message):
     with pytest.raises(ValueError, match=message) as error:
         call()
     assert "smaller clusters" not in str(error.value)
+
+
+def test_a_custom_kind_in_plain_weights_and_an_empty_group_are_right():
+    table = np.array([[0.0, 1], [1, -0.5]])
+
+    class InWeights(jp.factors.Custom):
+        def log_partition(self, scores, beta):
+            return jnp.log(jnp.exp(scores[0]) @ jnp.exp(-beta * table) @ jnp.exp(scores[1]))
+
+    graph = jp.RegionGraph([[[0, 1]], np.zeros((0, 3), int)], 2)
+    energies = [InWeights(), jp.factors.Parity()]
+    found = jp.diffuse(graph, energies, 1, step_size=1.0)
+    assert_allclose(found.marginals[0], np.exp(-table).sum(1) / np.exp(-table).sum(), rtol=1e-5)
+    assert jp.most_probable(graph, energies, steps=2).state.tolist() == [1, 1]
 
 
 def test_a_traced_strength_out_of_range_is_invalid():

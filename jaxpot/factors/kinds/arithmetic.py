@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool, Float
 
 from jaxpot._backend.barriers import fusion_barrier
 from jaxpot._backend.short_axes import Reduction, logsumexp, reduce_axis
+from jaxpot.factors.forbidden import is_forbidden
 
 T = TypeVar("T")
 # A log-weight for each state of each variable of each factor. A forbidden one is huge, but finite.
@@ -31,6 +32,10 @@ class Marginals(NamedTuple):
 
     log_marginals: Scores
     log_partitions: Float[Array, " factor"]
+
+    @property
+    def allowed(self) -> Bool[Array, "arity state factor"]:
+        return ~is_forbidden(-self.log_marginals) & ~is_forbidden(-self.log_partitions)[None, None]
 
 
 class FastOdds(NamedTuple):

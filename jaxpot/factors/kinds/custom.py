@@ -11,6 +11,7 @@ from jaxtyping import Array, Float
 
 from jaxpot._backend.short_axes import Reduction, any_of
 from jaxpot._backend.unrolling import cond_on_any
+from jaxpot._errors import Requirement
 from jaxpot.factors.forbidden import forbidden, is_forbidden
 from jaxpot.factors.kinds.arithmetic import Marginals, Scores, normalised, smallest_weight
 from jaxpot.factors.kinds.factor import EnergyRange, Factor, PerFactor, States
@@ -23,8 +24,8 @@ class Custom(Factor):
     r"""Subclass this, and define `log_partition`, for a kind of your own.
 
     An array field has a row for each factor along its first axis, or a first axis of length 1, or
-    is a scalar. Modules and other pytrees in a field are shared by the group. Mark any field that
-    is not an array as static.
+    is a scalar. Modules and other pytrees in a field are shared by the group. Floats must be
+    finite. Mark any field that is not an array as static.
 
     >>> class ExactlyOne(jp.factors.Custom):
     ...     costs: jax.Array  # (factors, arity): the energy if that bit is the one that is on.
@@ -52,6 +53,15 @@ class Custom(Factor):
     def _row_names(self) -> list[str]:
         fields = (x for x in dataclasses.fields(self) if not x.metadata.get("static"))
         return [field.name for field in fields if eqx.is_array(getattr(self, field.name))]
+
+    def _requirements(self) -> list[Requirement]:
+        # Times β, an infinite energy would be NaN in a derivative, and allowed where β ≤ 0.
+        message = "a field is not finite; forbid states with a boolean field and jnp.where"
+        floats = filter(eqx.is_inexact_array, jax.tree.leaves(self))
+        return [(abs(field) < float("inf"), message) for field in floats]
+
+    def _supported(self, scores: Scores) -> Array:
+        return self._marginals(scores, jnp.ones(1, scores.dtype), "logsumexp").allowed
 
     def _log_partitions(self, scores: Scores, beta: PerFactor) -> Float[Array, " factor"]:
         def of_one(rows: dict[str, Array], scores: Array, beta: Array) -> Array:
@@ -93,6 +103,12 @@ class Custom(Factor):
                 jnp.maximum(COLD * scores, -forbidden(scores.dtype)), COLD * beta
             )
             joint = jnp.where(is_forbidden(-cold), cold, cold / COLD)
+            # Where a formula in plain weights has overflowed, sum-product has to serve.
+            warm = self._by_clamping(scores, beta)
+            is_sound = ((joint < jnp.inf) & (is_forbidden(-joint) == is_forbidden(-warm))).all(
+                (0, 1)
+            )
+            joint = jnp.where(is_sound[None, None], joint, warm)
             best = jnp.max(joint, axis=1, keepdims=True)
             return Marginals(joint - best, best[0, 0] + offset)
         totals, pull_back = jax.vjp(lambda scores: self._log_partitions(scores, beta), scores)

@@ -15,7 +15,6 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxpot._backend.short_axes import Reduction
 from jaxpot._errors import Requirement, is_traced, require_all
-from jaxpot.factors.forbidden import is_forbidden
 from jaxpot.factors.kinds.arithmetic import FastOdds, Marginals, Odds, Scores
 from jaxpot.printing import Brief
 
@@ -48,7 +47,11 @@ class Factor(Brief):
     """
 
     def __check_init__(self) -> None:
-        _check_values(self, type(self).__name__)
+        _check_values(self, self._name)
+
+    @property
+    def _name(self) -> str:
+        return type(self).__name__
 
     def _row_shapes(self, states: States) -> dict[str, tuple[int, ...]]:
         """The shape of a factor's row, where that is not one number. It checks the `states`."""
@@ -70,7 +73,7 @@ class Factor(Brief):
         """With the factors on the last axis of each row field, which has length 1 or `count`."""
         shapes = self._row_shapes(states)
 
-        def arranged(name: str) -> Array:
+        def field(name: str) -> Array:
             rows, shape = getattr(self, name), (count, *shapes.get(name, ()))
             given = (1,) * (len(shape) - rows.ndim) + rows.shape
             if len(given) > len(shape) or any(
@@ -83,7 +86,7 @@ class Factor(Brief):
                 )
             return jnp.moveaxis(jnp.broadcast_to(rows, (given[0], *shape[1:])), 0, -1)
 
-        return self._with(**{name: arranged(name) for name in self._row_names()})
+        return self._with(**{name: field(name) for name in self._row_names()})
 
     # The methods below are called on a module that is `_arranged`.
 
@@ -110,10 +113,7 @@ class Factor(Brief):
 
     def _supported(self, scores: Scores) -> Bool[Array, "arity state factor"]:
         """Whether a state is part of some joint state that the factor and the scores allow."""
-        found = self._marginals(scores, jnp.ones(1, scores.dtype), "max")
-        return (
-            ~is_forbidden(-found.log_marginals) & ~is_forbidden(-found.log_partitions)[None, None]
-        )
+        return self._marginals(scores, jnp.ones(1, scores.dtype), "max").allowed
 
     @property
     def _pads(self) -> bool:
@@ -151,7 +151,7 @@ def checked_factor(factor: Factor, number: int, shape: tuple[int, ...]) -> Facto
     factor = jax.tree.map(lambda x: jnp.asarray(x) if isinstance(x, float) else x, factor)
     try:
         if shape[0]:
-            _arranged.eval_shape(factor, shape[0], shape[1:])
+            _arrange.eval_shape(factor, shape[0], shape[1:])
     except ValueError as error:
         raise ValueError(f"{name} {error}") from None
     _check_values(factor, name)
@@ -159,12 +159,7 @@ def checked_factor(factor: Factor, number: int, shape: tuple[int, ...]) -> Facto
 
 
 def name_of(factor: Factor, number: int) -> str:
-    inner = getattr(factor, "factor", None)
-    return (
-        name_of(inner, number)
-        if isinstance(inner, Factor)
-        else f"{type(factor).__name__} in energies[{number}]"
-    )
+    return f"{factor._name} in energies[{number}]"
 
 
 def on_host(factor: Factor) -> Factor:
@@ -175,7 +170,8 @@ def on_host(factor: Factor) -> Factor:
     return jax.tree.map(np.asarray, factor)
 
 
-_arranged = jax.jit(lambda factor, *sizes: factor._arranged(*sizes), static_argnums=(1, 2))
+# Traced once for each kind and shape, which checks the shapes at no cost to later calls.
+_arrange = jax.jit(lambda factor, *sizes: factor._arranged(*sizes), static_argnums=(1, 2))
 
 
 def _check_values(factor: Factor, name: str) -> None:

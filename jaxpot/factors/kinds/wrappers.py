@@ -7,16 +7,33 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from jaxpot._backend.short_axes import Reduction
-from jaxpot.factors.forbidden import times
+from jaxpot.factors.forbidden import is_forbidden, times
 from jaxpot.factors.kinds.arithmetic import FastOdds, Marginals, Odds, Scores, normalised
 from jaxpot.factors.kinds.factor import EnergyRange, Factor, PerFactor, States
 
 
+class _Wrapper(Factor):
+    factor: Factor
+
+    @property
+    def _name(self) -> str:
+        return self.factor._name
+
+    @property
+    def _forbids_alone(self) -> bool:
+        return self.factor._forbids_alone
+
+    def _is_valid(self) -> Bool[Array, ""]:
+        return self.factor._is_valid()
+
+    def _holds_at_any_beta(self) -> Bool[Array, ""] | bool:
+        return self.factor._holds_at_any_beta()
+
+
 @final
-class Scaled(Factor):
+class Scaled(_Wrapper):
     """What multiplying does to a table, where the module has no field that could do it."""
 
-    factor: Factor
     scale: Float[Array, ""]
 
     def _map_rows(self, function: Callable[[Array], Any]) -> Self:
@@ -24,12 +41,6 @@ class Scaled(Factor):
 
     def _arranged(self, count: int, states: States) -> Self:
         return self._with(factor=self.factor._arranged(count, states))
-
-    def _is_valid(self) -> Bool[Array, ""]:
-        return self.factor._is_valid()
-
-    def _holds_at_any_beta(self) -> Bool[Array, ""] | bool:
-        return self.factor._holds_at_any_beta()
 
     def _energy(self, state: Array, states: States) -> Array:
         energy = self.factor._energy(state, states)
@@ -42,14 +53,17 @@ class Scaled(Factor):
         return self.factor._marginals(scores, beta * self.scale, how)
 
     def _fast_odds(self, incoming: Odds) -> FastOdds | None:
+        # Only kinds that no β changes have these, or are left unexpanded at another β.
         return self.factor._fast_odds(incoming)
+
+    def _supported(self, scores: Scores) -> Array:
+        return self.factor._supported(scores)
 
 
 @final
-class Masked(Factor):
+class Masked(_Wrapper):
     """Factors with the energy 0 wherever `active` is false, whatever their fields hold there."""
 
-    factor: Factor
     active: Bool[Array, " factor"]
 
     def _map_rows(self, function: Callable[[Array], Any]) -> Self:
@@ -67,12 +81,6 @@ class Masked(Factor):
 
         return self._with(factor=self.factor._arranged(count, states)._map_rows(cleaned))
 
-    def _is_valid(self) -> Bool[Array, ""]:
-        return self.factor._is_valid()
-
-    def _holds_at_any_beta(self) -> Bool[Array, ""] | bool:
-        return self.factor._holds_at_any_beta()
-
     def _energy(self, state: Array, states: States) -> Array:
         return jnp.where(self.active, self.factor._energy(state, states), 0)
 
@@ -87,3 +95,18 @@ class Masked(Factor):
             jnp.where(self.active[None, None], found.log_marginals, alone),
             jnp.where(self.active, found.log_partitions, totals),
         )
+
+    def _fast_odds(self, incoming: Odds) -> FastOdds | None:
+        fast = self.factor._fast_odds(incoming)
+        return fast and fast._replace(messages=jnp.where(self.active[None], fast.messages, 0))
+
+    def _supported(self, scores: Scores) -> Array:
+        own = self.factor._supported(scores)
+        return jnp.where(self.active[None, None], own, ~is_forbidden(-scores))
+
+    @property
+    def _pads(self) -> bool:
+        return self.factor._pads
+
+    def _padded(self, extra: int) -> Self:
+        return self._with(factor=self.factor._padded(extra))

@@ -72,7 +72,8 @@ def warm_start(operators: Operators, init: Solution | None) -> WarmStart | None:
     wanted += [block.shape for block in operators.blocks]
     if [part.shape for part in (*init.flux, *init.potential)][: len(wanted)] != wanted:
         raise ValueError(
-            "init is a solution on another region graph, or a batch of solutions (use jax.vmap)"
+            "init is a solution on another region graph, or a batch of solutions (use jax.vmap), or"
+            " had tables for other groups, as a NoisyOr has at a beta other than 1.0"
         )
     return WarmStart(init.flux, init.potential, init.tolerance)
 
