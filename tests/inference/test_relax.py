@@ -392,3 +392,12 @@ def test_a_crf_takes_a_learned_potential_and_hidden_labels_under_jit():
     value, gradient = loss(jp.LearnedTsallis(1.5), np.array([0, -1, 1, -1]))
     assert_allclose(value, expected(0), atol=1e-4)
     assert_allclose(gradient.logit, differences(expected, 0.0, 1.0, 1e-3), atol=1e-3)
+
+
+def test_a_log_marginal_is_right_or_nan():
+    """With no coupling, each variable's entropy counts twice: once alone, and once in the pair."""
+    graph, fields = jp.RegionGraph([[[0, 1]], [[0], [1]]], 3), np.array([[0.0, 1, 9], [0, 2, 70]])
+    found = jp.relax(graph, [np.zeros((1, 3, 3)), fields], jp.Exponential()).log_marginals
+    is_known, wanted = ~np.isnan(found), scipy.special.log_softmax(-fields / 2, axis=1)
+    assert is_known.sum() == 5
+    assert_allclose(found[is_known], wanted[is_known], atol=0.01)

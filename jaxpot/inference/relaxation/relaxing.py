@@ -7,14 +7,16 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
-from jaxtyping import Array, ArrayLike, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxpot._backend.barriers import opaque
 from jaxpot._errors import is_traced, require_all
 from jaxpot.checks import check_type, count
+from jaxpot.factors.forbidden import is_forbidden
 from jaxpot.inference.across_devices import graph_inputs
 from jaxpot.inference.derivatives.implicit import differentiable_if
 from jaxpot.inference.inputs import Evidence, GivenEnergies, Inputs, check_setting
+from jaxpot.inference.joint_states import on_variables
 from jaxpot.inference.offsets import centres_host_energies
 from jaxpot.inference.readout import thermodynamics
 from jaxpot.inference.relaxation.derivatives import Minimum, entropy, implicit_beliefs, objective
@@ -22,10 +24,9 @@ from jaxpot.inference.relaxation.dual import Dual, as_slots, as_vector, dot, pro
 from jaxpot.inference.relaxation.lbfgs import Descent, Problem, minimise
 from jaxpot.inference.relaxation.rows import prepared
 from jaxpot.inference.scaling import ScaledEnergies, scale
-from jaxpot.inference.search.settings import ERROR_PER_TOLERANCE
 from jaxpot.inference.search.starts import WarmStart, warm_flux, warm_start
 from jaxpot.inference.solution import Solution
-from jaxpot.inference.solvers.convergence import default_tolerance
+from jaxpot.inference.solvers.convergence import ERROR_PER_TOLERANCE, default_tolerance
 from jaxpot.inference.status import (
     INPUT_FAILURES,
     ConvergenceError,
@@ -36,10 +37,13 @@ from jaxpot.inference.status import (
 )
 from jaxpot.inference.structured_groups import expands_structured
 from jaxpot.regions.graph import RegionGraph, checked_structure
-from jaxpot.regions.operators import Operators
+from jaxpot.regions.operators import Operators, Tables
 from jaxpot.simplex.potential import Potential
 
 T = TypeVar("T")
+
+# A log-marginal is known if the overlapping beliefs agree on that state to this share.
+LOG_ACCURACY = 0.05
 
 _FAILURES = {
     Status.OUT_OF_STEPS: (
@@ -89,8 +93,8 @@ def relax(
         evidence: a mapping from variable to state, or an int array with -1 for unobserved.
         init: an earlier solution on the same graph, to start from.
         tol: the largest residual to accept. By default 1e-5 in float32 and 1e-8 in float64, or
-            the rounding error of very large energies. It is absolute, so `log_marginals` has
-            digits only where a marginal is well above it.
+            the rounding error of very large energies. It is absolute, so under a potential
+            with no zeros, `log_marginals` is NaN for a state too rare to be resolved.
         max_steps: the most evaluations of the dual, which `steps` counts. It also limits the
             linear solve of a derivative.
         throw: whether a failure raises. Otherwise `status` says what went wrong, and derivatives
@@ -165,6 +169,9 @@ def _relax(
     fields = thermodynamics(inputs, log_partition, beliefs, logs, status)
     is_defined = (status != Status.IMPOSSIBLE) & (status != Status.INVALID)
     fields["entropy"] = jnp.where(is_defined, entropy(potential, beliefs), fields["entropy"])
+    unresolved = _unresolved(inputs, scaled, potential, beliefs, fields["marginals"]) & converged
+    logs = differentiable_if(fields["log_marginals"], ~unresolved)
+    fields["log_marginals"] = logs + jnp.where(unresolved, jnp.nan, 0).astype(dtype)
     return Solution(
         **fields,
         status=status,
@@ -175,6 +182,28 @@ def _relax(
         potential=lax.stop_gradient(scaled.potential),
         tolerance=run.tol,
     )
+
+
+def _unresolved(
+    inputs: Inputs, scaled: ScaledEnergies, potential: Potential, beliefs: Tables, marginals: Array
+) -> Bool[Array, "variable state"]:
+    """The rare states whose logarithms are not known, since the tolerance is on probabilities.
+
+    Under a sparse potential such a state is as good as 0, and is left as it is.
+    """
+    operators = inputs.operators
+    potential, beliefs, marginals, tables = lax.stop_gradient(
+        (potential, beliefs, marginals, scaled.potential)
+    )
+    gaps = operators.each_outer(
+        lambda block, above, below: block.pad(jnp.abs(block.marginals(above, "sum")[0] - below)),
+        beliefs[operators.first_outer :],
+        operators.below(beliefs),
+    )
+    gaps = on_variables(inputs, operators.add_inflow(tuple(map(jnp.zeros_like, beliefs)), gaps)).T
+    is_allowed = on_variables(inputs, [(~is_forbidden(x)).astype(x.dtype) for x in tables]).T > 0
+    is_dense = potential.probabilities(jnp.array([0, -40], marginals.dtype))[1] > 0
+    return is_dense & is_allowed & (gaps >= LOG_ACCURACY * marginals)
 
 
 def _descend(
