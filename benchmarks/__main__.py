@@ -50,6 +50,7 @@ def run_suite(name, setup, options):
 
 def run_suite_beside(name, setup, options):
     """Compare the cases that match with the other checkout's, and return those that are worse."""
+    setup = setup | {"peers": {}}  # None is run.
     saved, failed = results.saved_rows(results.RELEASE, setup) if options.write else {}, []
     attempts = 1 if options.quick or options.once else 3
     for row in beside.compare_suite(name, options.beside, options.quick, options.match, attempts):

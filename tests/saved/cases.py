@@ -100,7 +100,7 @@ def crf_network():
         return Network(eqx.nn.Linear(4, 2, key=keys[0]), jax.random.normal(keys[1], (2, 2)))
 
     def read(saved):
-        return [jp.nn.CRF(saved, graph)(LOSSES[:6]).marginals]
+        return [jp.nn.CRF(saved, graph, counting="mobius")(LOSSES[:6]).marginals]
 
     return Case(lambda: build(1), lambda: build(0), read)
 
