@@ -23,6 +23,7 @@ from tests import quick
 SUITES = [path.stem for path in (meters.ROOT / "benchmarks" / "suites").glob("[a-z]*.py")]
 
 
+@pytest.mark.programs
 def test_every_suite_runs_and_has_its_place_in_the_docs(tmp_path):
     settings = quick.ENVIRONMENT | {"PYTHONPATH": str(meters.ROOT)}
     done = subprocess.run(

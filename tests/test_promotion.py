@@ -34,7 +34,9 @@ ON_THE_HOST = """
 """
 
 
-@pytest.fixture(autouse=True, params=["float32", "float64"])
+@pytest.fixture(
+    autouse=True, params=["float32", pytest.param("float64", marks=pytest.mark.thorough)]
+)
 def _strict(request, strict_promotion):
     with jax.enable_x64(request.param == "float64"):
         yield

@@ -106,7 +106,11 @@ def test_a_chunk_that_has_not_converged_is_played_again(monkeypatch, fresh_trace
     [
         (bandits.putta_agrawal(2), Bernoulli([MEANS, MEANS[::-1]])),
         (bandits.osmd(2), Replay(np.random.default_rng(0).uniform(size=(21, 3)))),
-        (bandits.tsallis_inf(), bandits.Gaussian(np.linspace(0, 1, 19), 0.1)),
+        pytest.param(
+            bandits.tsallis_inf(),
+            bandits.Gaussian(np.linspace(0, 1, 19), 0.1),
+            marks=pytest.mark.thorough,
+        ),
     ],
 )
 @pytest.mark.usefixtures("quick_compilation")
@@ -261,6 +265,7 @@ def test_the_cores_do_not_change_the_runs_under_a_local_setting(setting, monkeyp
 
 
 @pytest.mark.usefixtures("quick_compilation")
+@pytest.mark.thorough
 def test_the_runs_are_the_same_without_jit(monkeypatch):
     monkeypatch.setattr(simulation, "cores", lambda: 2)
     learner = bandits.exp3()
@@ -274,9 +279,11 @@ def test_the_runs_are_the_same_without_jit(monkeypatch):
     "case",
     [
         lambda: (bandits.putta_agrawal(2), bandits.ConstrainedAdversary([[0, 0.1], [0.2, 0]])),
-        lambda: (bandits.putta_agrawal(1), Uniform()),
+        pytest.param(lambda: (bandits.putta_agrawal(1), Uniform()), marks=pytest.mark.thorough),
         lambda: (bandits.adahedge(), Replay(np.ones((9, 3)))),
-        lambda: (bandits.hybrid(2), bandits.Gaussian(np.zeros(20))),
+        pytest.param(
+            lambda: (bandits.hybrid(2), bandits.Gaussian(np.zeros(20))), marks=pytest.mark.thorough
+        ),
         lambda: (bandits.osmd(2), Bernoulli(MEANS)),
         lambda: (bandits.exp3_ix(), Bernoulli(MEANS)),
         lambda: (bandits.tsallis_inf(reduced_variance=True), Bernoulli(MEANS)),

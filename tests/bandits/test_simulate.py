@@ -47,7 +47,11 @@ class Centred(bandits.Aggregator):
 
 @pytest.mark.parametrize(
     ("learner", "arms"),
-    [(bandits.tsallis_inf(), 701), (bandits.putta_agrawal(2), 37), (bandits.osmd(2), 4)],
+    [
+        pytest.param(bandits.tsallis_inf(), 701, marks=pytest.mark.thorough),
+        (bandits.putta_agrawal(2), 37),
+        (bandits.osmd(2), 4),
+    ],
 )
 def test_the_record_replays_step_by_step(learner, arms):
     table = np.random.default_rng(0).uniform(size=(60, arms))

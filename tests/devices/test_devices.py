@@ -24,7 +24,8 @@ def cases():
             if name.startswith("check_") and check.__module__ == module.__name__:
                 clusters = getattr(check, "clusters", ("simulated", "processes"))
                 for cluster in clusters:
-                    marks = () if cluster == clusters[0] else pytest.mark.thorough
+                    is_usual = cluster == clusters[0] and cluster != "eight"
+                    marks = () if is_usual else pytest.mark.thorough
                     label = f"{path.stem}.{name}-{cluster}"
                     yield pytest.param(check, cluster, id=label, marks=marks)
 

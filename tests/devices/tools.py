@@ -23,7 +23,7 @@ def processes_only(check):
 
 
 def on_eight_devices(check):
-    """Run a check on 8 simulated devices alone."""
+    """Run a check on 8 simulated devices alone, among the `thorough` tests."""
     check.clusters = ("eight",)
     return check
 

@@ -35,7 +35,7 @@ def test_every_public_name_has_a_docstring():
     assert [name for name, found in public() if not documented(name, found)] == []
 
 
-@pytest.mark.site
+@pytest.mark.programs
 def test_site(tmp_path):
     run("-m", "sphinx", *BUILD.split(), tmp_path / "site", folder=ROOT)
     check_site(tmp_path / "site")

@@ -135,6 +135,7 @@ def test_a_budget_that_fails_gives_way_with_a_warning(monkeypatch):
     )
 
 
+@pytest.mark.thorough
 def test_few_steps_all_go_to_the_budget_that_was_asked_for():
     model = spin_glass((2, 3), scale=0.3)
     solution = jp.infer(model, jp.budget(16))

@@ -123,6 +123,7 @@ def test_every_mode_of_a_grid_is_found_with_its_multiplicity():
     assert counts == abs(changes[changes != 0]).tolist() == [1, 2, 2]
 
 
+@pytest.mark.thorough
 def test_the_potts_transition_is_transcritical_with_a_fold_before_it():
     scopes, states, energies = jp.potts(BOWTIE, 1.0, states=3)
     graph = jp.RegionGraph(scopes, states)

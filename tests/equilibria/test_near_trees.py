@@ -68,6 +68,7 @@ def test_a_long_tail_leaves_the_growth_of_plaquettes():
     assert_allclose(found[1].growth, found[0].growth, atol=1e-3)
 
 
+@pytest.mark.thorough
 def test_a_strip_of_triangles_is_a_junction_tree():
     edges, random = jp.triangular_lattice((2, 20)), np.random.default_rng(0)
     couplings, fields = random.uniform(0.5, 1, len(edges)), random.normal(0, 0.1, 40)

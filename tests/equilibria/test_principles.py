@@ -18,7 +18,7 @@ def tangents(graph):
     return scipy.linalg.null_space(np.hstack([nerve.boundary(1).toarray(), masses]).T)
 
 
-@pytest.mark.parametrize("beta", [1.3, -0.7])
+@pytest.mark.parametrize("beta", [pytest.param(1.3, marks=pytest.mark.thorough), -0.7])
 def test_the_three_principles_agree(beta):
     graph, energies = hypergraph(0)
     h, basis = eq.potential(graph, energies), tangents(graph)

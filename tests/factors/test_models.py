@@ -90,7 +90,9 @@ def assert_same_solution(found, wanted):
     assert_allclose(found.log_marginals, wanted.log_marginals, atol=2e-3, rtol=1e-4)
 
 
-@pytest.mark.parametrize("model", [binary_model, labelled_model])
+@pytest.mark.parametrize(
+    "model", [pytest.param(binary_model, marks=pytest.mark.thorough), labelled_model]
+)
 def test_solve_equals_the_tables_in_values_and_gradients(model):
     @eqx.filter_jit
     @functools.partial(eqx.filter_grad, has_aux=True)

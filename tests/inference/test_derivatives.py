@@ -19,7 +19,11 @@ def grid(clusters):
     return jp.RegionGraph(scopes, states, clusters), energies
 
 
-@pytest.mark.parametrize("clusters", ["bethe", jp.plaquettes((3, 3))], ids=["bethe", "plaquettes"])
+@pytest.mark.parametrize(
+    "clusters",
+    ["bethe", pytest.param(jp.plaquettes((3, 3)), marks=pytest.mark.thorough)],
+    ids=["bethe", "plaquettes"],
+)
 def test_every_field_matches_finite_differences_to_second_order(float64, clusters):
     """With evidence and forbidden entries. The Hessian is forward over reverse."""
     random = np.random.default_rng(0)
@@ -109,7 +113,7 @@ def test_a_gradient_alone_still_raises_when_the_solve_fails():
         gradient(1.0).block_until_ready()
 
 
-@pytest.mark.parametrize("x64", [False, True])
+@pytest.mark.parametrize("x64", [False, pytest.param(True, marks=pytest.mark.thorough)])
 def test_the_response_diverges_towards_a_singular_point_and_is_refused_there(x64):
     graph = jp.RegionGraph(*jp.ising(BOWTIE, 0.0)[:2])
 

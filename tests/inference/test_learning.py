@@ -30,7 +30,7 @@ TRIANGLES = model([(0, 1), (2, 1), (0, 2), (1, 3), (2, 3), (3, 4), (2, 4)])
     ("factors", "clusters", "method", "beta"),
     [
         (TREE, "bethe", jp.solve, 0.0),
-        (TRIANGLES, jp.loops(3), jp.solve, 0.7),
+        pytest.param(TRIANGLES, jp.loops(3), jp.solve, 0.7, marks=pytest.mark.thorough),
         (TRIANGLES, "bethe", jp.exact, 0.7),
     ],
     ids=["tree", "junction tree as regions", "exact"],
@@ -110,7 +110,9 @@ def test_a_padded_example_has_the_losses_of_the_short_one():
         crf.marginal_loss(signal, labels)
 
 
-@pytest.mark.parametrize("loss", ["loss", "marginal_loss"])
+@pytest.mark.parametrize(
+    "loss", ["loss", pytest.param("marginal_loss", marks=pytest.mark.thorough)]
+)
 def test_a_crf_learns_the_parameters_that_made_its_data(loss):
     random = np.random.default_rng(0)
     flips = random.random((1000, 6)) < np.array([0.5, *[1 / (1 + np.exp(2 * 0.6))] * 5])

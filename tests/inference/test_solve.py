@@ -201,7 +201,7 @@ def test_the_default_step_saves_sweeps_and_gives_way_where_it_is_unstable():
     assert steps[1][0] < steps[1][1] + 20
 
 
-@pytest.mark.parametrize("coupling", [0.6, 2.0])
+@pytest.mark.parametrize("coupling", [pytest.param(0.6, marks=pytest.mark.thorough), 2.0])
 def test_beliefs_that_agree_but_flip_in_every_sweep_have_not_converged(coupling):
     edges = np.transpose(np.triu_indices(16, 1))
     graph, energies = ising(edges, -coupling, 0.0)

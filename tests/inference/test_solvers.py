@@ -11,7 +11,6 @@ from numpy.testing import assert_allclose
 import jaxpot as jp
 from jaxpot.inference.solvers import fallback
 from jaxpot.regions import block_plans
-from jaxpot.regions.poset import Poset
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 
@@ -92,12 +91,6 @@ def reweighted_spin(share):
 )
 def test_the_sweep_reads_fractional_counting_numbers(float64, monkeypatch, copies, solver):
     """Tree-reweighted belief propagation on triangles, as flat tables and as dense log-odds."""
-
-    def two_thirds(poset):
-        degrees = np.bincount(poset.pairs.inner, minlength=len(poset))
-        return np.where(degrees > 0, 1 - degrees * 2 / 3, 2 / 3)
-
-    monkeypatch.setattr(Poset, "_counting_numbers", two_thirds)
     monkeypatch.setattr(block_plans, "DENSE_WORK", 1)
     edges = np.concatenate([TRIANGLE + 3 * copy for copy in range(copies)])
 
@@ -105,7 +98,7 @@ def test_the_sweep_reads_fractional_counting_numbers(float64, monkeypatch, copie
         fields = jnp.tile(jnp.array([field, 0, -0.6]), copies)
         return jp.ising(edges, np.tile([1, -0.5, 0.8], copies), fields).energies
 
-    graph = jp.RegionGraph(*jp.ising(edges, 0.0)[:2])
+    graph = jp.RegionGraph(*jp.ising(edges, 0.0)[:2], counting=2 / 3)
     assert (graph.operators.odds is not None) == (copies > 1)
 
     @jax.jit

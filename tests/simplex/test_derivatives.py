@@ -59,7 +59,7 @@ def test_identities(family, float64):
     [
         ("exponential", False),
         ("per row", True),
-        ("psi only", False),
+        pytest.param("psi only", False, marks=pytest.mark.thorough),
         ("hybrid", False),
     ],
 )

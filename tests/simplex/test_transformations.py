@@ -68,7 +68,9 @@ def test_export_of_long_rows_and_of_any_length(shape):
     assert_allclose(exported.call(y), 1 + 3 / 8, rtol=1e-6)
 
 
-@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float32])
+@pytest.mark.parametrize(
+    "dtype", [jnp.bfloat16, pytest.param(jnp.float32, marks=pytest.mark.thorough)]
+)
 def test_every_method_under_strict_promotion(dtype, float64):
     def methods(potential, y):
         on_rows = potential.dual, potential.regularizer, potential.log_probabilities
