@@ -3,6 +3,7 @@
 import functools
 from dataclasses import dataclass
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -136,7 +137,9 @@ class Gradient:
     kind: str
 
     def run(self):
-        graph, energies = image(128, 64, self.kind)
+        # Weak enough to converge in tens of sweeps. The memory does not depend on their number.
+        graph, (pairs, unary) = image(128, 64, self.kind)
+        energies = [eqx.tree_at(lambda x: x.weight, pairs, pairs.weight / 2), unary]
         gradient = jax.jit(
             jax.grad(lambda energies, graph: jp.solve(graph, energies).log_partition)
         )

@@ -50,6 +50,12 @@ def larger(first: Array, second: ArrayLike) -> Array:
     return jnp.where(first > second, first, second)
 
 
+def clipped(values: Array, limit: Array) -> Array:
+    """`jnp.clip` to ±`limit`, in two instructions. NaN stays NaN."""
+    values = jnp.where(values > limit, limit, values)
+    return jnp.where(values < -limit, -limit, values)
+
+
 @jax.custom_jvp
 def logsumexp(terms: list[Array]) -> Array:
     """ln Σ exp, entry by entry, of two or more finite arrays of one shape."""

@@ -24,7 +24,7 @@ Method = TypeVar("Method", bound=Callable[..., Solution])
 
 # Groups of one kind share a block, and so its compiled code, while padding adds at most this share
 # to its messages, or this many.
-PADDING_SHARE, FREE_PADDING = 0.25, 2**11
+PADDING_SHARE, FREE_PADDING = 0.15, 2**11
 # A kind whose messages need β = 1 is expanded at any other β, up to this size.
 MOST_EXPANDED_FOR_BETA = 2**24
 

@@ -19,6 +19,8 @@ from jaxpot.regions.sets import offsets
 CHUNK = 64
 # A sum of more terms than this is scattered, and not gathered.
 MAX_GATHERED_TERMS = 1024
+# If this share of the values are terms, it is faster to scatter the rest too than to gather first.
+MOSTLY_READ = 0.7
 # With this many places to a run, computing them is as fast as reading them, and saves their memory.
 COMPUTED_RUN = 32
 
@@ -144,14 +146,18 @@ class PaddedSum(eqx.Module):
 
 @final
 class ScatteredSum(eqx.Module):
-    """Sums of any numbers of terms, as a scatter. `places` is None if every value is a term."""
+    """Sums of any numbers of terms, as a scatter. `places` is None if every value is a term.
+
+    Segments past the first `count` take the values that belong to no sum.
+    """
 
     places: Int[Array, " term"] | None
     segments: Segments
+    count: int | None = eqx.field(static=True, default=None)
 
     def __call__(self, values: Float[Array, " place"]) -> Float[Array, " sum"]:
         terms = values if self.places is None else fusion_barrier(take(values, self.places))
-        return self.segments.reduce(terms, "sum")
+        return self.segments.reduce(terms, "sum")[: self.count]
 
 
 def sums_by_target(
@@ -164,9 +170,14 @@ def sums_by_target(
     starts, lengths = by_target.indptr[:-1], np.diff(by_target.indptr)
     width = lengths.max(initial=0)
     if not 0 < width <= MAX_GATHERED_TERMS or width * count > 1.5 * len(places):
-        order = np.argsort(places, kind="stable")
-        read = None if len(places) == length else indices(places[order])
-        return ScatteredSum(read, Segments(targets[order], count))
+        if len(places) < MOSTLY_READ * length:
+            order = np.argsort(places, kind="stable")
+            return ScatteredSum(indices(places[order]), Segments(targets[order], count))
+        spare = -(-(length - len(places)) // CHUNK)
+        every = np.full(length, -1, np.int32)
+        every[places] = targets
+        every[every < 0] = count + np.arange(length - len(places)) // CHUNK
+        return ScatteredSum(None, Segments(every, count + spare), count)
     rows = np.empty((width, count), np.int32)
     for k, row in enumerate(rows):
         row[:] = np.where(k < lengths, by_target.indices.take(starts + k, mode="clip"), -1)

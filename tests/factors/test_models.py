@@ -255,7 +255,7 @@ def test_checks_of_many_degrees_share_their_code():
         energies = [*(jp.factors.Parity() for _ in degrees), jnp.zeros((400, 2))]
         return jax.eval_shape(lambda: jp.diffuse(graph, energies, 5)).flux
 
-    assert len(blocks(range(4, 15))) == 1 and len(blocks(range(4, 33))) <= 3
+    assert len(blocks(range(4, 15))) == 1 and len(blocks(range(4, 33))) <= 4
 
 
 @pytest.mark.oracle

@@ -12,7 +12,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float
 
 from jaxpot._backend.barriers import fusion_barrier, opaque
 from jaxpot._backend.exp_log import exp_of_negative, finite_log
-from jaxpot._backend.short_axes import Reduction, any_of
+from jaxpot._backend.short_axes import Reduction, larger, smaller
 from jaxpot._backend.unrolling import cond_on_any
 from jaxpot._errors import Requirement
 from jaxpot.factors.forbidden import forbidden, is_forbidden
@@ -134,7 +134,7 @@ class NoisyOr(Factor):
         ratio = fusion_barrier(exp_of_negative(-jnp.abs(incoming)))
         absent, present = jnp.where(incoming > 0, ratio, 1), jnp.where(incoming > 0, 1, ratio)
         fires, stays = present * strengths, absent + present * (1 - strengths)
-        stays = jnp.maximum(stays, jnp.finfo(stays.dtype).tiny)
+        stays = larger(stays, jnp.finfo(stays.dtype).tiny)
         fires, stays = fusion_barrier(opaque((fires / (1 + ratio), stays / (1 + ratio))))
         whole = fusion_barrier(fold(_both, _one_cause, (0, 1), fires, stays))
         rest_stays = whole.rest_stays * (1 - self.leak[None])
@@ -148,11 +148,9 @@ class NoisyOr(Factor):
         is_output = lax.broadcasted_iota(jnp.int32, (len(incoming), 1), 0) == len(incoming) - 1
         zero, one = jnp.where(is_output, off, if_absent), jnp.where(is_output, on, if_present)
         floor = jnp.finfo(zero.dtype).tiny ** 0.75
-        is_lost = (jnp.minimum(zero, one) < floor) & ~is_forbidden(jnp.abs(incoming))
-        odds = fusion_barrier(
-            jnp.where(is_lost, -1, jnp.maximum(one, floor) / jnp.maximum(zero, floor))
-        )
-        return FastOdds(finite_log(odds), any_of([odds < 0]))
+        is_lost = (smaller(zero, one) < floor) & ~is_forbidden(jnp.abs(incoming))
+        odds = fusion_barrier(jnp.where(is_lost, -1, larger(one, floor) / larger(zero, floor)))
+        return FastOdds(finite_log(odds), jnp.min(odds) < 0)
 
     def _padded(self, extra: int) -> Self:
         return self._with(strengths=jnp.pad(self.strengths, [(extra, 0), (0, 0)]))

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxpot._backend.barriers import fusion_barrier
+from jaxpot._backend.short_axes import clipped
 from jaxpot.factors.forbidden import is_forbidden
 from jaxpot.factors.interface import Factors
 from jaxpot.factors.structured import StructuredFactors
@@ -172,7 +173,7 @@ def advance(
 ) -> Slots:
     """φ + step Φ."""
     limit = largest_move(largest_energy)
-    change = rule(operators, tuple(jnp.clip(part, -limit, limit) for part in log_residual))
+    change = rule(operators, tuple(clipped(part, limit) for part in log_residual))
     return tuple(old + step_size * part for old, part in zip(flux, change, strict=True))
 
 
