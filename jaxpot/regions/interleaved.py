@@ -34,9 +34,10 @@ class InterleavedOperators(Operators):
         self.odds = None if single.odds is None else InterleavedOperators(single.odds, copies)
 
     def below(self, tables: Sequence[Array]) -> Slots:
-        joined = self._joined(
-            [*tables[: self.inner_count], jnp.zeros(self.copies, tables[0].dtype)]
-        )
+        inner = list(tables[: self.inner_count])
+        if any(block.is_padded for block in self.single.outer):
+            inner.append(jnp.zeros(self.copies, inner[0].dtype))
+        joined = self._joined(inner)
         return tuple(
             take(joined, block.source.ravel()).reshape(block.slots_shape[0], -1)
             for block in self.single.outer
