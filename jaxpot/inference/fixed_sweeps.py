@@ -101,7 +101,7 @@ def _interleaved_scan(run: Run, is_batched: Any, size: int, steps: int) -> tuple
     def step(flux: Slots, _: None) -> tuple[Slots, Array]:
         beliefs = sweep.beliefs(potential, flux)
         blocks = zip(flux, beliefs.log_residual, step_sizes, energies, strict=True)
-        moved = (advance(single, (old,), (residual,), *rest)[0] for old, residual, *rest in blocks)
+        moved = (advance(single, (old,), (gap,), step, top)[0] for old, gap, step, top in blocks)
         logs = map(by_member, (beliefs.log_below, beliefs.log_marginals))
         return tuple(moved), jax.vmap(run.sweep.residual, -1)(*logs)
 

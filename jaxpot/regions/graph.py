@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Sequence
-from typing import Literal, final
+from typing import Any, Literal, final
 
 import equinox as eqx
 import numpy as np
@@ -140,7 +140,7 @@ def with_more_scopes(graph: RegionGraph, singles: Sequence[np.ndarray]) -> Regio
     """The same regions, for a model with more groups of factors on single variables."""
     structure = Structure([*graph.structure.scopes, *singles], graph.structure.states)
     clusters = graph.regions if graph.poset.closed else "bethe"
-    counting = graph.poset.counting_choice
+    counting: Any = graph.poset.counting_choice
     counting = (
         [*counting, *[1.0] * len(singles)] if isinstance(counting, list | tuple) else counting
     )

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from jaxtyping import ArrayLike, Int
@@ -42,7 +43,7 @@ class Structure:
     def variables(self) -> int:
         return len(self.states)
 
-    def check_group_count(self, energies: object) -> None:
+    def check_group_count(self, energies: Any) -> None:
         groups, is_list = len(self.scopes), isinstance(energies, Sequence)
         if not is_list or len(energies) != groups:
             found = len(energies) if is_list else f"a {type(energies).__name__}"
