@@ -162,10 +162,6 @@ class _Response(NamedTuple):
     def unfinished(self) -> Bool[Array, ""]:
         return ~self.converged & ~self.failed
 
-    @property
-    def stalled(self) -> Bool[Array, ""]:
-        return jnp.array(False)
-
 
 @final
 class _ConjugateGradients(Iteration[_System, _Response]):

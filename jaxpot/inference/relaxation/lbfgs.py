@@ -50,10 +50,6 @@ class Descent(NamedTuple):
     def unfinished(self) -> Bool[Array, ""]:
         return ~self.converged & ~self.failed
 
-    @property
-    def stalled(self) -> Bool[Array, ""]:
-        return jnp.array(False)
-
 
 def minimise(problem: Problem, flux: Vector, skips: Bool[Array, ""]) -> Descent:
     """Descend from `flux`. The first step evaluates it, so that the dual is compiled once."""

@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar, cast
 
 import jax
 from jaxtyping import Array, Bool, Int
@@ -23,9 +23,6 @@ class Progress(Protocol):
 
     @property
     def unfinished(self) -> Bool[Array, ""]: ...
-
-    @property
-    def stalled(self) -> Bool[Array, ""]: ...
 
 
 P = TypeVar("P")
@@ -88,4 +85,5 @@ def _iterate(
 
 
 def _goes_on(run: Progress, is_last: bool) -> Array:
-    return run.unfinished if is_last else run.unfinished & ~run.stalled
+    # Only the sweeps have a next solver, so only their runs can stall.
+    return run.unfinished if is_last else run.unfinished & ~cast(Iterate, run).stalled
