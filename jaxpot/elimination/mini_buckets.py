@@ -1,7 +1,6 @@
 """Clusters as large as a budget allows: mini-buckets, and the short loops that they miss."""
 
 import itertools
-import math
 import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,11 +10,11 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxpot.checks import count
+from jaxpot.elimination.buckets import Cluster, split_buckets
 from jaxpot.elimination.orders import PrimalGraph, min_fill_orders
 from jaxpot.regions.clusters import ClusterRule, chordless_cycles
 from jaxpot.regions.structure import Structure
 
-Cluster = frozenset[int]
 Edge = tuple[int, int]
 
 _FEWEST_ORDERS, _MOST_ORDERS = 24, 96
@@ -77,42 +76,12 @@ class _Buckets(NamedTuple):
 
 
 def _mini_buckets(structure: Structure, order: list[int], entries: int) -> _Buckets:
-    states = structure.states.tolist()
-    position = {variable: place for place, variable in enumerate(order)}
-    buckets: dict[int, dict[Cluster, None]] = defaultdict(dict)
-
-    def size(scope: Cluster) -> int:
-        return math.prod(map(states.__getitem__, scope))
-
-    def place(scope: Cluster) -> None:
-        if len(scope) > 1:
-            buckets[min(scope, key=position.__getitem__)][scope] = None
-
-    for scopes in structure.scopes:
-        for scope in scopes.tolist():
-            place(frozenset(variable for variable in scope if variable in position))
-    clusters, rings, splits = [], 0, 0
-    for variable in order:
-        parts: list[Cluster] = []
-        sizes: list[int] = []
-        for scope in sorted(buckets.pop(variable, ()), key=size, reverse=True):
-            growths = ((size(scope - part), number) for number, part in enumerate(parts))
-            fits = [
-                (by, number) for by, number in growths if by == 1 or by * sizes[number] <= entries
-            ]
-            if fits:
-                by, number = min(fits)
-                parts[number] |= scope
-                sizes[number] *= by
-            else:
-                parts.append(scope)
-                sizes.append(size(scope))
-        for part in parts:
-            place(part - {variable})
-        clusters += parts
-        if len(parts) > 1:
-            rings, splits = rings + _rings(parts), splits + len(parts) - 1
-    return _Buckets(rings, splits, clusters)
+    buckets = split_buckets(structure, order, entries)
+    return _Buckets(
+        rings=sum(_rings(parts) for parts in buckets.parts if len(parts) > 1),
+        splits=buckets.splits,
+        clusters=[part for parts in buckets.parts for part in parts if len(part) > 1],
+    )
 
 
 def _rings(parts: list[Cluster]) -> int:

@@ -47,28 +47,37 @@ class PrimalGraph(NamedTuple):
         return order[self.states[order] > 1]
 
 
-def min_fill_orders(graph: PrimalGraph, runs: int, shallow: bool = False) -> Iterator[list[int]]:
+def min_fill_orders(
+    graph: PrimalGraph, runs: int, shallow: bool = False, last: np.ndarray | None = None
+) -> Iterator[list[int]]:
     """Randomised min-fill orders of the variables that have several states.
 
     Ties go to the lowest index in the first run, and then at random. Odd runs weigh each variable
-    by its states.
+    by its states. The variables that are flagged in `last` come after all the others.
     """
     variables = len(graph.states)
+    late = [False] * variables if last is None else last.tolist()
     weights = (np.ones(variables), np.round(4 * np.log2(graph.states)))
     for run in range(runs):
         ties = np.random.default_rng(run).permutation(variables) if run else np.arange(variables)
-        yield _min_fill(graph, weights[run % 2].astype(int).tolist(), ties.tolist(), shallow)
+        yield _min_fill(graph, weights[run % 2].astype(int).tolist(), ties.tolist(), late, shallow)
 
 
-def _min_fill(graph: PrimalGraph, weights: list[int], ties: list[int], shallow: bool) -> list[int]:
+def _min_fill(
+    graph: PrimalGraph, weights: list[int], ties: list[int], late: list[bool], shallow: bool
+) -> list[int]:
     """Always eliminate the variable whose neighbours lack the fewest edges between them.
 
     With `shallow`, tiny tables come first, in rounds of variables that are not neighbours. A chain
     then gives a tree of logarithmic depth, whose rounds can each be summed at once.
     """
     adjacent, states = graph.neighbour_sets(), graph.states.tolist()
+
+    def by_degree() -> list[int]:
+        return sorted(adjacent, key=lambda variable: (late[variable], len(adjacent[variable])))
+
     if graph.edges.nnz > 2 * math.log2(MAX_TABLE) * len(adjacent):
-        return sorted(adjacent, key=lambda variable: len(adjacent[variable]))
+        return by_degree()
 
     def weigh(variables: set[int]) -> int:
         return sum(map(weights.__getitem__, variables))
@@ -86,10 +95,10 @@ def _min_fill(graph: PrimalGraph, weights: list[int], ties: list[int], shallow: 
     def table(variable: int) -> int:
         return states[variable] * math.prod(map(states.__getitem__, adjacent[variable]))
 
-    def priority(variable: int) -> tuple[int, int, int, int]:
+    def priority(variable: int) -> tuple[bool, int, int, int, int]:
         if shallow and len(adjacent[variable]) <= 2 and table(variable) <= TINY_TABLE:
-            return -1, depth[variable], ties[variable], variable
-        return fill[variable], 0, ties[variable], variable
+            return late[variable], -1, depth[variable], ties[variable], variable
+        return late[variable], fill[variable], 0, ties[variable], variable
 
     heap = sorted(map(priority, adjacent))
     order = []
@@ -121,4 +130,4 @@ def _min_fill(graph: PrimalGraph, weights: list[int], ties: list[int], shallow: 
         order.append(variable)
         for a in touched - {variable}:
             heapq.heappush(heap, priority(a))
-    return order + sorted(adjacent, key=lambda variable: len(adjacent[variable]))
+    return order + by_degree()

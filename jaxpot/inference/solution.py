@@ -24,14 +24,16 @@ class Solution(Brief):
         steps: the number of sweeps, over all the starts; from `relax`, evaluations of the dual.
         residual: the largest total variation between a belief and the marginal of a region
             above it.
-        exact: whether a junction tree gave the numbers. Otherwise they are a Bethe-Kikuchi
-            approximation.
+        exact: whether the numbers are exact, and no approximation.
         flux: the accumulated flux $\varphi$ of a diffusion, from which `init=` starts.
         potential: the scaled energies $\beta h$ of a diffusion, as tables on its regions; and
             then the scaled fields of any structured factors.
         tolerance: from `solve` and `relax`, a residual that is small enough for this model.
         history: from `diffuse`, the residual before each step.
         method: from `infer` and `exact`, how the numbers were found, in words.
+        bounds: from `infer`, a lower and an upper bound on $\ln Z$, both certain.
+        standard_error: from `infer`, that of `log_partition`, where sampling supports one.
+        names: from `infer`, those of the model's variables and states, if it has any.
 
     >>> scopes, states, energies = jp.ising(jp.lattice((3, 3)), 0.4, 0.1)
     >>> jp.exact(jp.RegionGraph(scopes, states), energies)
@@ -54,6 +56,9 @@ class Solution(Brief):
     tolerance: Float[Array, ""] | None = None
     history: Float[Array, " step"] | None = None
     method: str | None = eqx.field(static=True, default=None)
+    bounds: tuple[float, float] | None = None
+    standard_error: float | None = None
+    names: Any = eqx.field(static=True, default=None)
 
     @property
     def converged(self) -> Bool[Array, ""]:

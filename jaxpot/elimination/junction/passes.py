@@ -20,7 +20,7 @@ Table = Float[np.ndarray, "summed rest batch"]
 _BATCH_MEMORY = 2**25  # A batch is cut into pieces that stay in the cache.
 # Beyond these, computing a table again costs less than the fresh memory to keep it.
 _ALWAYS_KEPT, _KEPT_ENTRIES = 2**13, 2**22
-_LOWEST = np.finfo(np.float64).min
+LOWEST = np.finfo(np.float64).min
 _LONG = 2**24  # Passes over fewer bytes need no progress bar.
 
 
@@ -70,7 +70,7 @@ def max_product(
     best = []
     with _counting(plan, progress) as counted:
         for stage in counted(plan.stages):
-            table = _assemble(stage, buffer)
+            table = assemble(stage, buffer)
             buffer[stage.messages] += table.max(axis=0)
             best.append(table.argmax(axis=0)[:, 0])
     return float(buffer[-1, 0]), _trace_back(plan, 1, lambda rest: best.pop()[rest])[0]
@@ -133,7 +133,7 @@ def _buffers(plan: Plan, log_weights: Vectors, *directions: Vectors) -> list[Vec
     return buffers
 
 
-def _assemble(stage: Stage, buffer: Vectors) -> Table:
+def assemble(stage: Stage, buffer: Vectors) -> Table:
     """The sum of a stage's terms, in a new array."""
     return _value(stage.terms, buffer).reshape(stage.summed_states, -1, buffer.shape[1])
 
@@ -153,15 +153,28 @@ def _value(term: Term | Sum, buffer: Vectors) -> np.ndarray:
     return total
 
 
-def _distribute(term: Term | Sum, joint: np.ndarray, buffer: Vectors) -> None:
+def distribute(term: Term | Sum, joint: np.ndarray, buffer: Vectors) -> None:
     """Replace each table that a term reads by its marginal."""
     joint = marginal(joint, (*term.shape, buffer.shape[1]))
     if isinstance(term, Sum):
         for part in term.parts:
-            _distribute(part, joint, buffer)
+            distribute(part, joint, buffer)
     else:
         is_slice = isinstance(term.where, slice)
         buffer[term.where] = joint.reshape(-1, buffer.shape[1]) if is_slice else joint
+
+
+def normalise(table: Table) -> tuple[Vectors, Vectors]:
+    """Turn log-weights into distributions over the first axis, in place.
+
+    Their log-normaliser is returned as (peak, total), for peak + ln total.
+    """
+    peak = np.maximum.reduce(table, initial=LOWEST)
+    with np.errstate(over="ignore"):
+        table -= peak
+    total = np.add.reduce(np.exp(table, out=table))
+    table /= np.maximum(total, 1)  # The peak counts 1, unless all is forbidden.
+    return peak, total
 
 
 def _send_up(stage: Stage, buffers: Sequence[Vectors]) -> list[Table]:
@@ -183,15 +196,12 @@ def _condition(
     the derivatives of m.
     """
     with np.errstate(over="ignore"):
-        table = _assemble(stage, buffers[0])
-        peak = np.maximum.reduce(table, initial=_LOWEST)
-        table -= peak
-    total = np.add.reduce(np.exp(table, out=table))
-    table /= np.maximum(total, 1)  # The peak counts 1, unless all is forbidden.
+        table = assemble(stage, buffers[0])
+    peak, total = normalise(table)
     # With c = exp(z - m), m' = Σ c z' and c' = c (z' - m'). Leibniz's rule gives the rest.
     conditionals, changes, centred = [table], [], {}
     for subset in range(1, len(buffers)):
-        change = _assemble(stage, buffers[subset])
+        change = assemble(stage, buffers[subset])
         splits = [(part, subset - part) for part in _subsets(subset & (subset - 1)) if part]
         derivative = sum((conditionals[a] * centred[b] for a, b in splits), table * change)
         changes.append(np.add.reduce(derivative))
@@ -210,7 +220,7 @@ def _send_down(stage: Stage, buffers: Sequence[Vectors], conditionals: list[Tabl
         for part in _subsets(subset):
             if part:
                 joint += conditionals[subset - part] * buffers[part][stage.messages]
-        _distribute(stage.terms, joint.reshape(*stage.shape, -1), buffer)
+        distribute(stage.terms, joint.reshape(*stage.shape, -1), buffer)
 
 
 def _subsets(mask: int) -> Iterator[int]:
@@ -225,12 +235,20 @@ def _trace_back(
     `choose` gives the flat state of a stage's summed variables, for entries of its messages.
     """
     states = np.zeros((plan.variables, count), np.int32)
-    for variables, shape, summed, _, _ in reversed(plan.stages):
-        rest = np.zeros((shape[-1], count), np.intp)
-        for axis in range(summed, len(variables)):
-            rest *= shape[axis]
-            rest += states[variables[axis]]
-        chosen = choose(rest * shape[-1] + np.arange(shape[-1])[:, None])
-        for axis in reversed(range(summed)):
-            chosen, states[variables[axis]] = np.divmod(chosen, shape[axis])
+    for stage in reversed(plan.stages):
+        chosen = choose(message_entries(stage, states))
+        for axis in reversed(range(stage.summed)):
+            chosen, states[stage.variables[axis]] = np.divmod(chosen, stage.shape[axis])
     return states.T
+
+
+def message_entries(
+    stage: Stage, states: Int[np.ndarray, "variable count"]
+) -> Int[np.ndarray, "cliques count"]:
+    """The entry of a stage's messages that each joint state selects, in each clique."""
+    cliques = stage.shape[-1]
+    entries = np.zeros((cliques, states.shape[1]), np.int32)
+    for axis in range(stage.summed, len(stage.variables)):
+        entries *= stage.shape[axis]
+        entries += states[stage.variables[axis]]
+    return entries * np.intp(cliques) + np.arange(cliques)[:, None]

@@ -8,8 +8,8 @@ import functools
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Int
@@ -67,7 +67,7 @@ class Plan(NamedTuple):
         return self.stages[-1].messages.stop
 
 
-class _Table(NamedTuple):
+class Strided(NamedTuple):
     """A strided table of the buffer, with its variables in the order of elimination."""
 
     variables: tuple[int, ...]
@@ -76,58 +76,77 @@ class _Table(NamedTuple):
     is_message: bool
 
 
+class Node(NamedTuple):
+    """A clique with its place in the tree. Only nodes of one `kind` may share a stage."""
+
+    clique: Clique
+    parent: int
+    level: int
+    tables: list[Strided]
+    kind: Any = None
+
+
 @functools.lru_cache(16)
 def plan_for(structure: Structure, memory: float = MEMORY) -> Plan:
     """The plan for the cheapest tree found, or a `TooWideError`."""
-    tree = junction_tree(structure, memory)
+    return plan_of(structure, junction_tree(structure, memory))
+
+
+def plan_of(structure: Structure, tree: JunctionTree) -> Plan:
     cliques = [*tree.cliques, Clique((), 0)]
     owner = {v: number for number, (members, k) in enumerate(cliques) for v in members[:k]}
 
     def clique_of(variables: tuple[int, ...]) -> int:
         return owner[variables[0]] if variables else len(cliques) - 1
 
-    inputs: list[list[_Table]] = [[] for _ in cliques]
-    for table in _model_tables(structure, tree):
+    inputs: list[list[Strided]] = [[] for _ in cliques]
+    for table in model_tables(structure, tree.order):
         inputs[clique_of(table.variables)].append(table)
-    height = [0] * len(cliques)
-    levels = defaultdict(list)
-    for number, (members, summed) in enumerate(cliques):
-        levels[height[number]].append(number)
-        parent = clique_of(members[summed:])
+    nodes, height = [], [0] * len(cliques)
+    for number, clique in enumerate(cliques):
+        parent = clique_of(clique.variables[clique.summed :])
+        nodes.append(Node(clique, parent, height[number], inputs[number]))
         height[parent] = max(height[parent], height[number] + 1)
+    stages = [stage for stage, _ in staged(structure, nodes)]
+    return Plan(stages, structure.variables, tree.memory + 8 * flat.size(structure))
 
-    states, stages, end = structure.states.tolist(), [], flat.size(structure)
-    places: dict[tuple[int, ...] | None, slice] = {}
-    for level in range(len(levels)):
-        same_form = defaultdict(list)
+
+def staged(structure: Structure, nodes: Sequence[Node]) -> Iterator[tuple[Stage, list[int]]]:
+    """The stages, level by level, each with the numbers of its nodes."""
+    levels = defaultdict(list)
+    for number, node in enumerate(nodes):
+        levels[node.level].append(number)
+    inputs = [list(node.tables) for node in nodes]
+    states, end = structure.states.tolist(), flat.size(structure)
+    places: dict[tuple[int, tuple[int, ...]] | None, slice] = {}
+    for level in sorted(levels):
+        same_form = defaultdict(dict)
         for number in levels[level]:
-            members, summed = cliques[number]
+            members, summed = nodes[number].clique
             shape = tuple(map(states.__getitem__, members))
             placed = sorted((tuple(map(members.index, t.variables)), t) for t in inputs[number])
             own_stage = number if math.prod(shape) >= _LARGE else -1
             axes = tuple(axes for axes, _ in placed)
-            same_form[shape, summed, axes, own_stage].append(
-                (members, [table for _, table in placed])
-            )
-        for (shape, summed, axes, _), group in same_form.items():
+            form = shape, summed, axes, own_stage, nodes[number].kind
+            same_form[form][number] = [table for _, table in placed]
+        for (shape, summed, axes, _, _), group in same_form.items():
             size, *strides = flat.strides((1, *shape[summed:], len(group)))[:-1]
+            targets = [(nodes[n].parent, nodes[n].clique.variables[summed:]) for n in group]
             # Large messages on the same variables are added up in one place.
-            separator = group[0][0][summed:] if len(group) == 1 and size >= _LARGE else None
-            if separator is None or separator not in places:
-                for column, (members, _) in enumerate(group):
-                    message = _Table(members[summed:], end + column, tuple(strides), True)
-                    inputs[clique_of(message.variables)].append(message)
-                places[separator] = slice(end, end := end + size)
-            messages = places[separator]
-            variables = np.array([members for members, _ in group], int).T
-            terms = _terms(shape, axes, [tables for _, tables in group])
-            stages.append(Stage(variables, (*shape, len(group)), summed, terms, messages))
-    return Plan(stages, structure.variables, tree.memory + 8 * flat.size(structure))
+            target = targets[0] if len(group) == 1 and size >= _LARGE else None
+            if target is None or target not in places:
+                for column, (parent, separator) in enumerate(targets):
+                    inputs[parent].append(Strided(separator, end + column, tuple(strides), True))
+                places[target] = slice(end, end := end + size)
+            variables = np.array([nodes[number].clique.variables for number in group], int).T
+            terms = _terms(shape, axes, list(group.values()))
+            yield Stage(variables, (*shape, len(group)), summed, terms, places[target]), list(group)
 
 
-def _model_tables(structure: Structure, tree: JunctionTree) -> list[_Table]:
+def model_tables(structure: Structure, order: list[int]) -> list[Strided]:
+    """The tables of the factors, and then of the variables."""
     position = np.full(structure.variables, structure.variables)
-    position[tree.order] = np.arange(len(tree.order))
+    position[order] = np.arange(len(order))
     tables, start = [], 0
     for scopes, shape in zip(structure.scopes, structure.table_shapes, strict=True):
         size, *strides = flat.strides(shape)
@@ -135,15 +154,15 @@ def _model_tables(structure: Structure, tree: JunctionTree) -> list[_Table]:
         axes = np.argsort(position[scopes], axis=1)[:, : sum(length > 1 for length in shape[1:])]
         rows = np.take_along_axis(scopes, axes, 1).tolist(), np.array(strides)[axes].tolist()
         for variables, steps in zip(*rows, strict=True):
-            tables.append(_Table(tuple(variables), start, tuple(steps), False))
+            tables.append(Strided(tuple(variables), start, tuple(steps), False))
             start += size
     for variable, states in enumerate(structure.states.tolist()):
-        tables.append(_Table((variable,) * (states > 1), start, (1,) * (states > 1), False))
+        tables.append(Strided((variable,) * (states > 1), start, (1,) * (states > 1), False))
         start += states
     return tables
 
 
-def _terms(shape: Shape, axes: tuple[Shape, ...], cliques: list[list[_Table]]) -> Sum:
+def _terms(shape: Shape, axes: tuple[Shape, ...], cliques: list[list[Strided]]) -> Sum:
     terms, columns = [], defaultdict(list)
     for column, tables in zip(axes, zip(*cliques, strict=True), strict=True):
         columns[column].append(tables)

@@ -1,0 +1,69 @@
+"""Mini-buckets: elimination in which no table may grow past a limit.
+
+A variable's bucket holds the tables that it is the first to leave. Where their product would be too
+large, the bucket is split into parts, and the variable is eliminated from each part separately.
+"""
+
+import math
+from collections import defaultdict
+from typing import NamedTuple
+
+from jaxpot.regions.structure import Structure
+
+Cluster = frozenset[int]
+
+
+class Buckets(NamedTuple):
+    """The parts of each bucket, in the order of elimination.
+
+    `part_of` says which part of its bucket takes a factor or a message, given its variables.
+    """
+
+    order: list[int]
+    parts: list[list[Cluster]]
+    part_of: dict[Cluster, int]
+    entries: int
+
+    @property
+    def splits(self) -> int:
+        return sum(map(len, self.parts)) - len(self.parts)
+
+
+def split_buckets(structure: Structure, order: list[int], entries: int) -> Buckets:
+    """Put each table, largest first, into the part that it enlarges least within `entries`."""
+    states = structure.states.tolist()
+    position = {variable: place for place, variable in enumerate(order)}
+    waiting: dict[int, dict[Cluster, None]] = defaultdict(dict)
+
+    def size(scope: Cluster) -> int:
+        return math.prod(map(states.__getitem__, scope))
+
+    def place(scope: Cluster) -> None:
+        if scope:
+            waiting[min(scope, key=position.__getitem__)][scope] = None
+
+    for scopes in structure.scopes:
+        for scope in scopes.tolist():
+            place(frozenset(variable for variable in scope if variable in position))
+    buckets, part_of, total = [], {}, 0
+    for variable in order:
+        place(frozenset([variable]))
+        parts: list[Cluster] = []
+        sizes: list[int] = []
+        for scope in sorted(waiting.pop(variable), key=size, reverse=True):
+            growths = ((size(scope - part), number) for number, part in enumerate(parts))
+            fits = [
+                (by, number) for by, number in growths if by == 1 or by * sizes[number] <= entries
+            ]
+            by, number = min(fits, default=(size(scope), len(parts)))
+            if not fits:
+                parts.append(scope)
+                sizes.append(1)
+            parts[number] |= scope
+            sizes[number] *= by
+            part_of[scope] = number
+        for part in parts:
+            place(part - {variable})
+        buckets.append(parts)
+        total += sum(sizes)
+    return Buckets(order, buckets, part_of, total)
