@@ -14,11 +14,13 @@ from jaxpot.models.lattices import (
     triangular_lattice,
 )
 from jaxpot.models.model import Model
+from jaxpot.models.names import Names
 from jaxpot.models.results import Result, read_result, write_result
 
 __all__ = [
     "Factors",
     "Model",
+    "Names",
     "Result",
     "bcc_lattice",
     "bcc_tetrahedra",

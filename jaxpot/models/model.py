@@ -1,8 +1,8 @@
 """The record of a graphical model."""
 
-import operator
+import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,8 @@ from jaxtyping import Float, Int
 from numpy.typing import ArrayLike
 
 from jaxpot.checks import check_type
+from jaxpot.models import libraries
+from jaxpot.models.names import Names, observation
 
 
 @dataclass(frozen=True, init=False, eq=False, repr=False)
@@ -23,9 +25,11 @@ class Model:
         scopes: for each group, the variables of its factors, (factors, arity).
         states: the number of states of every variable, or of each. It is kept as (variables,).
         energies: for each group, the tables (factors, *states). `inf` forbids an entry.
-        evidence: a mapping from variable to state, or an int array (variables,) with -1 for
-            unobserved. It is kept as that array.
-        labels: the names that the variables had in a `.fg` file.
+        evidence: a mapping from variable to state, by number or by name, or an int array
+            (variables,) with -1 for unobserved. It is kept as that array.
+        labels: the numbers that the variables had in a `.fg` file.
+        names: a mapping from each variable's name to its states' names, in the order of their
+            numbers. It is kept as a `Names`, or None.
 
     >>> jp.Model([[[0, 1], [1, 2]]], 2, [np.zeros((2, 2, 2))], evidence={0: 1})
     Model(variables=3, factors=2, entries=8, observed=1)
@@ -36,14 +40,17 @@ class Model:
     energies: list[Float[np.ndarray, "factors *states"]]
     evidence: Int[np.ndarray, " variables"]
     labels: Int[np.ndarray, " variables"] | None
+    names: Names | None
 
     def __init__(
         self,
         scopes: Sequence[ArrayLike],
         states: ArrayLike,
         energies: Sequence[ArrayLike],
-        evidence: Mapping[int, int] | ArrayLike | None = None,
+        evidence: Mapping[Any, Any] | ArrayLike | None = None,
         labels: ArrayLike | None = None,
+        *,
+        names: Names | Mapping[Any, Sequence[Any]] | None = None,
     ) -> None:
         groups = [_integers(group, "scopes") for group in scopes]
         try:
@@ -54,6 +61,8 @@ class Model:
                 " jp.exact"
             ) from error
         states = _integers(states, "states")
+        if isinstance(names, Mapping):
+            names = Names(tuple(names), tuple(names.values()))  # pyright: ignore[reportArgumentType]
         if states.ndim == 0:
             states = np.full(1 + max((s.max(initial=-1) for s in groups), default=-1), states)
         if states.ndim != 1 or (states < 1).any():
@@ -66,12 +75,47 @@ class Model:
             labels = _integers(labels, "labels")
             if labels.shape != states.shape or (np.diff(labels, prepend=-1) <= 0).any():
                 raise ValueError("labels must be increasing integers >= 0, one per variable")
+        if names is not None:
+            _check_names(names, states)
         vars(self).update(
             scopes=groups,
             states=states,
             energies=tables,
-            evidence=evidence_array(observations(evidence, len(states)), states),
+            evidence=evidence_array(observations(evidence, len(states), names), states, names),
             labels=labels,
+            names=names,
+        )
+
+    @classmethod
+    def from_pgmpy(cls, network: Any) -> "Model":
+        """Convert a discrete Bayesian network, Markov network or factor graph of pgmpy.
+
+        The variables are numbered in the order of `network.nodes()`, and keep their names.
+        """
+        return cls(**libraries.from_pgmpy(network))
+
+    @classmethod
+    def from_pyagrum(cls, network: Any) -> "Model":
+        """Convert a `BayesNet` or a `MarkovRandomField` of pyAgrum.
+
+        The variables are numbered in the order of their node ids, and keep their names.
+
+        >>> import pyagrum
+        >>> jp.Model.from_pyagrum(pyagrum.fastBN("smoker{no|yes}->cough[3]")).names
+        Names('smoker', 'cough')
+        """
+        return cls(**libraries.from_pyagrum(network))
+
+    def observe(self, evidence: Mapping[Any, Any] | ArrayLike) -> "Model":
+        """The same model with more evidence, which must agree with what it has.
+
+        >>> model = jp.Model([], [2, 2], [], names={"rain": ["no", "yes"], "wind": ["N", "S"]})
+        >>> model.observe({"wind": "S"}).observe({"rain": "no"}).evidence
+        array([0, 1])
+        """
+        both = (observations(e, len(self.states), self.names) for e in (self.evidence, evidence))
+        return replace(
+            self, evidence=evidence_array(itertools.chain(*both), self.states, self.names)
         )
 
     def energy(self, state: ArrayLike) -> float:
@@ -108,7 +152,9 @@ def total_energy(scopes: Sequence[np.ndarray], energies: Sequence[Any], state: A
 
 
 def evidence_array(
-    pairs: Iterable[Sequence[int]], states: Int[np.ndarray, " variables"]
+    pairs: Iterable[Sequence[int]],
+    states: Int[np.ndarray, " variables"],
+    names: Names | None = None,
 ) -> Int[np.ndarray, " variables"]:
     """The observed state of each variable, or -1, from pairs of variable and state."""
     evidence = np.full(len(states), -1)
@@ -123,9 +169,10 @@ def evidence_array(
                 f"but is observed in state {state}"
             )
         if evidence[variable] not in (-1, state):
-            raise ValueError(
-                f"variable {variable} is observed in states {evidence[variable]} and {state}"
-            )
+            shown = variable, int(evidence[variable]), state
+            if names is not None:
+                shown = names.variables[variable], *(names.states[variable][s] for s in shown[1:])
+            raise ValueError("variable {!r} is observed in states {!r} and {!r}".format(*shown))
         evidence[variable] = state
     return evidence
 
@@ -138,12 +185,14 @@ def equal_rows(rows: Int[np.ndarray, "rows columns"]) -> Iterator[Int[np.ndarray
         yield from np.split(order, 1 + np.flatnonzero(np.diff(rows[order], axis=0).any(axis=1)))
 
 
-def observations(evidence: Any, variables: int) -> Iterable[Sequence[int]]:
+def observations(
+    evidence: Any, variables: int, names: Names | None = None
+) -> Iterable[Sequence[int]]:
     """Pairs of variable and state, from a mapping or an array with -1 for unobserved."""
     if evidence is None:
         return ()
     if isinstance(evidence, Mapping):
-        pairs = [(operator.index(key), operator.index(state)) for key, state in evidence.items()]
+        pairs = [observation(names, *pair) for pair in evidence.items()]
         return [pair for pair in pairs if pair[1] != -1]
     evidence = _integers(evidence, "evidence")
     if evidence.shape != (variables,):
@@ -157,6 +206,15 @@ def _integers(values: ArrayLike, name: str) -> np.ndarray:
     if values.size and values.dtype.kind not in "iu":
         raise ValueError(f"{name} must hold integers, not {values.dtype}")
     return values.astype(np.int64, copy=False)
+
+
+def _check_names(names: Names, states: np.ndarray) -> None:
+    check_type(names, Names, "names as a mapping from each variable's name to its states' names")
+    if len(names.variables) != len(states):
+        raise ValueError(f"{len(names.variables)} variables are named, but there are {len(states)}")
+    for name, row, count in zip(names.variables, names.states, states.tolist(), strict=True):
+        if len(row) != count:
+            raise ValueError(f"variable {name!r} has {count} states, but {len(row)} are named")
 
 
 def _check_group(index: int, scopes: np.ndarray, states: np.ndarray, tables: np.ndarray) -> None:
