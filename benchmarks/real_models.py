@@ -26,9 +26,14 @@ def paths(name):
     return FOLDER / name, evidence if evidence.exists() else None
 
 
+def table_order(name):
+    """The references read every file in the standard order, even one that pyAgrum wrote."""
+    return "uai" if name == "dog.uai" else None
+
+
 def read(name):
     with warnings.catch_warnings(action="ignore", category=UserWarning):
-        return jp.read_model(*paths(name))
+        return jp.read_model(*paths(name), table_order=table_order(name))
 
 
 def spin_glass(side):

@@ -30,7 +30,7 @@ ON_THE_HOST = """
     read_result sample write_model write_result equilibria.check_flux equilibria.continuation
     equilibria.determinant equilibria.eigenvalues equilibria.morse_index equilibria.solve_entropy
     equilibria.spectrum equilibria.stability bcc_lattice bcc_tetrahedra cubes fcc_lattice
-    fcc_tetrahedra hexagons honeycomb_lattice triangles triangular_lattice
+    fcc_tetrahedra read_query hexagons honeycomb_lattice triangles triangular_lattice
 """
 
 

@@ -22,6 +22,8 @@ class Command:
     def run(self):
         arguments = ["-m", "jaxpot", "infer", self.file, "--json"]
         arguments += ["--evidence", self.evidence] if self.evidence else []
+        if order := real_models.table_order(self.file.name):
+            arguments += ["--table-order", order]
         figures, done = meters.program(arguments)
         limits = {"seconds": 3 if self.file.stat().st_size < 2000 else 30, "resident_bytes": 4e9}
         return self.judge(done) | figures | {"at_most": limits}

@@ -15,6 +15,7 @@ from jaxpot.models.lattices import (
 )
 from jaxpot.models.model import Model
 from jaxpot.models.names import Names
+from jaxpot.models.queries import read_query
 from jaxpot.models.results import Result, read_result, write_result
 
 __all__ = [
@@ -33,6 +34,7 @@ __all__ = [
     "lattice",
     "potts",
     "read_model",
+    "read_query",
     "read_result",
     "triangles",
     "triangular_lattice",

@@ -6,7 +6,8 @@ import numpy as np
 from jaxtyping import Int
 
 from jaxpot.models.model import evidence_array
-from jaxpot.models.text import FilePath, Tokens, read_text, spaced
+from jaxpot.models.storage import FilePath, read_text
+from jaxpot.models.text import Tokens, spaced
 
 
 def read_evidence(path: FilePath, states: Int[np.ndarray, " n"]) -> Int[np.ndarray, " n"]:

@@ -69,8 +69,11 @@ def is_weight(values: np.ndarray) -> np.ndarray:
     return (values >= 0) & (values < np.inf)
 
 
-def weight_error(tokens: Tokens, at: int, factor: int, entry: int | str) -> ValueError:
-    return tokens.unexpected(at, "a finite weight >= 0", f"factor {factor}, entry {entry}: ")
+def weight_error(
+    tokens: Tokens, at: int, factor: int, entry: int | str, logarithms: bool = False
+) -> ValueError:
+    expected = "a logarithm that is finite or -inf" if logarithms else "a finite weight >= 0"
+    return tokens.unexpected(at, expected, f"factor {factor}, entry {entry}: ")
 
 
 def to_energies(weights: np.ndarray) -> np.ndarray:

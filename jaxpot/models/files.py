@@ -1,9 +1,11 @@
 """Read and write models, in the format that the file's name asks for."""
 
 import dataclasses
+import functools
 import os
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -12,7 +14,9 @@ from jaxpot.models.evidence import format_evidence, read_evidence
 from jaxpot.models.factors import MAX_ARITY, MAX_STATES
 from jaxpot.models.libdai import format_fg, read_fg
 from jaxpot.models.model import Model, check_model
-from jaxpot.models.text import FilePath, file_name, write_atomically
+from jaxpot.models.networks import LOADERS, read_network
+from jaxpot.models.storage import FilePath, file_name, format_suffix, write_atomically
+from jaxpot.models.table_orders import TABLE_ORDERS, TableOrder
 from jaxpot.models.uai import format_uai, read_uai
 
 _LARGEST_ENERGY = 700  # exp(±700) is still a float64 with all its digits.
@@ -20,19 +24,39 @@ _MAX_COPIES = 100
 
 
 def read_model(
-    path: FilePath, evidence: FilePath | Mapping[int, int] | ArrayLike | None = None
+    path: FilePath,
+    evidence: FilePath | Mapping[Any, Any] | ArrayLike | None = None,
+    *,
+    table_order: TableOrder | None = None,
 ) -> Model:
-    r"""Read a libDAI factor graph if the name ends in `.fg`, and otherwise a UAI model.
+    r"""Read a model, in the format that the suffix names. The file may be compressed.
 
-    `evidence` is the name of a UAI evidence file, or what `Model` takes. A weight $w$ becomes the
-    energy $-\ln w$, and is never normalised. A malformed file raises a `ValueError` of one line.
+    `.fg` is a libDAI factor graph, and `.LG` a UAI model with the logarithms of its weights.
+    `.bif`, `.xmlbif`, `.bifxml`, `.xml`, `.net` and `.dsl` need pyAgrum, and keep their names. Any
+    other file is a UAI model. A weight $w$ becomes the energy $-\ln w$, and is never normalised. A
+    malformed file raises a `ValueError` of one line.
+
+    Args:
+        path: the name of the file.
+        evidence: the name of a UAI evidence file, or what `Model` takes.
+        table_order: who wrote the tables of a UAI model: `"uai"` for the standard order, `"pgmpy"`
+            or `"pyagrum"`. By default pgmpy's files are recognised, and pyAgrum's are refused
+            where the order matters.
 
     >>> from pathlib import Path
     >>> _ = Path("pair.uai").write_text("MARKOV  2  2 3  2  1 0  2 0 1  2 1 2  6 1 2 3 4 5 6")
     >>> jp.read_model("pair.uai", evidence={1: 2})
     Model(variables=2, factors=2, entries=8, observed=1)
     """
-    model = read_fg(path) if Path(path).suffix.lower() == ".fg" else read_uai(path)
+    suffix = format_suffix(path)
+    if table_order not in (None, *TABLE_ORDERS):
+        raise ValueError(f"table_order must be one of {TABLE_ORDERS}, not {table_order!r}")
+    if suffix == ".fg" or suffix in LOADERS:
+        if table_order is not None:
+            raise ValueError(f"{file_name(path)}: only a UAI model has a choice of table order")
+        model = read_fg(path) if suffix == ".fg" else read_network(path)
+    else:
+        model = read_uai(path, table_order, logarithms=suffix == ".lg")
     if evidence is None:
         return model
     if isinstance(evidence, str | os.PathLike):
@@ -41,31 +65,38 @@ def read_model(
 
 
 def write_model(path: FilePath, model: Model, evidence: FilePath | None = None) -> None:
-    """Write a `.uai` or `.fg` file that reads back with the same distribution and ln Z.
+    """Write a `.uai`, `.LG` or `.fg` file that reads back with the same distribution and ln Z.
 
     The model's evidence goes to the file `evidence` or, without one, into the model as factors
     of zeros and ones. A factor whose weights are beyond float64 is written as a product of up to
-    100 equal factors; past that it is refused. No file is ever left half written.
+    100 equal factors; past that it is refused, except in `.LG`. A further suffix `.gz`, `.xz` or
+    `.bz2` compresses the file. Names are not written. No file is ever left half written.
 
     >>> jp.write_model("chain.fg", jp.Model(*jp.ising(jp.lattice(4), couplings=0.5)))
     >>> jp.read_model("chain.fg")
     Model(variables=4, factors=7, entries=20, observed=0)
     """
     check_model(model)
-    formats = {".uai": format_uai, ".fg": format_fg}
+    formats = {
+        ".uai": format_uai,
+        ".fg": format_fg,
+        ".lg": functools.partial(format_uai, logarithms=True),
+    }
+    suffix = format_suffix(path)
     try:
-        if (write := formats.get(Path(path).suffix.lower())) is None:
-            raise ValueError("the name must end in .uai or .fg")
+        if (write := formats.get(suffix)) is None:
+            raise ValueError("the name must end in .uai or .fg, or .LG for logarithms")
         if evidence is not None and Path(evidence).resolve() == Path(path).resolve():
             raise ValueError("the model and its evidence need a file each")
         apart = {} if evidence is None else {evidence: [format_evidence(model.evidence)]}
-        write_atomically({path: write(_writable(model, fold_evidence=not apart)), **apart})
+        writable = _writable(model, fold_evidence=not apart, logarithms=suffix == ".lg")
+        write_atomically({path: write(writable), **apart})
     except ValueError as error:
         raise ValueError(f"{file_name(path)}: {error}") from None
 
 
-def _writable(model: Model, fold_evidence: bool) -> Model:
-    """An equal model, whose weights are all within float64."""
+def _writable(model: Model, fold_evidence: bool, logarithms: bool) -> Model:
+    """An equal model, whose weights, or their logarithms, are all within float64."""
     if model.states.max(initial=0) > MAX_STATES:
         raise ValueError(f"a variable has more than {MAX_STATES} states")
     scopes, energies = [], []
@@ -73,7 +104,7 @@ def _writable(model: Model, fold_evidence: bool) -> Model:
         if group.shape[1] > MAX_ARITY:
             raise ValueError(f"a factor has more than {MAX_ARITY} variables")
         axes = tuple(range(1, tables.ndim))
-        largest = np.abs(tables).max(axes, where=np.isfinite(tables), initial=1)
+        largest = np.abs(tables).max(axes, where=np.isfinite(tables) & (not logarithms), initial=1)
         if largest.max(initial=0) > _MAX_COPIES * _LARGEST_ENERGY:
             raise ValueError(
                 f"an energy of size {largest.max():.6g} cannot be written as weights, "

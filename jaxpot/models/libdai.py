@@ -8,7 +8,8 @@ import numpy as np
 from jaxpot.models import factors as common
 from jaxpot.models.factors import Indices
 from jaxpot.models.model import Model
-from jaxpot.models.text import FilePath, Tokens, first, is_whole, read_text, spaced
+from jaxpot.models.storage import FilePath, read_text
+from jaxpot.models.text import Tokens, first, is_whole, spaced
 
 # Zeros are not listed, so the size of the file does not bound the size of its tables.
 MAX_ENTRIES = 2**26

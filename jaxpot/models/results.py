@@ -1,23 +1,25 @@
-"""Result files of the UAI competitions: `.PR`, `.MAR`, `.MAP` and `.MPE`."""
+"""Result files of the UAI competitions: `.PR`, `.MAR`, `.MAP`, `.MPE` and `.MMAP`."""
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxpot.models.text import FilePath, Tokens, first, spaced, write_atomically
+from jaxpot.models.storage import FilePath, read_text, write_atomically
+from jaxpot.models.text import Tokens, first, spaced
 
 
 class Result(NamedTuple):
     r"""The answer to a task, from `read_result`.
 
     Attributes:
-        task: `"PR"`, `"MAR"`, `"MAP"` or `"MPE"`.
+        task: `"PR"`, `"MAR"`, `"MAP"`, `"MPE"` or `"MMAP"`.
         value: for `"PR"` it is $\ln Z$, though the file holds $\log_{10} Z$. For `"MAR"` it is a
-            list with an array (states,) for each variable. Otherwise it is the states (variables,).
+            list with an array (states,) for each variable. For `"MMAP"` it is a dict from
+            each variable of the query to its state. Otherwise it is the states (variables,).
 
     >>> jp.Result("MAR", [np.array([0.25, 0.75])] * 100)
     Result(task='MAR', value=<100 variables>)
@@ -39,7 +41,7 @@ def read_result(path: FilePath) -> Result:
     >>> round(jp.read_result("pair.PR").value, 5)
     3.58352
     """
-    task, tokens = Tokens.after_header(path, *_READERS)
+    task, tokens = Tokens.after_header(path, read_text(path), *_READERS)
     for begin in re.finditer(r"-BEGIN-", tokens.text):
         tokens.offset = begin.end()
     tokens = Tokens(path, tokens.text, tokens.offset)
@@ -85,6 +87,11 @@ def format_result(task: str, value: Any) -> str:
     elif task in ("MAP", "MPE"):
         numbers = [len(value), *np.asarray(value).tolist()]
         valid = all(type(state) is int and state >= 0 for state in numbers)
+    elif task == "MMAP":
+        if not isinstance(value, Mapping):
+            raise ValueError("an MMAP result is a mapping from each queried variable to its state")
+        numbers = [len(value), *np.ravel(list(value.items())).tolist()]
+        valid = all(type(number) is int and number >= 0 for number in numbers)
     else:
         raise ValueError(f"the task must be one of {', '.join(_READERS)}, not {task!r}")
     if not valid:
@@ -131,10 +138,23 @@ def _read_state(tokens: Tokens) -> np.ndarray:
     return tokens.counts(variables, "the state of variable {}".format)
 
 
+def _read_assignment(tokens: Tokens) -> dict[int, int]:
+    count = tokens.count("the number of variables")
+    start = tokens.position
+    pairs = tokens.counts(2 * count, lambda at: "a state" if at % 2 else "a variable")
+    assignment = {}
+    for index, (variable, state) in enumerate(pairs.reshape(-1, 2).tolist()):
+        if variable in assignment:
+            raise tokens.error(f"the result names variable {variable} twice", start + 2 * index)
+        assignment[variable] = state
+    return assignment
+
+
 _ROUNDED_ONE = 1 + 1e-5
 _READERS = {
     "PR": _read_log_partition,
     "MAR": _read_marginals,
     "MAP": _read_state,
     "MPE": _read_state,
+    "MMAP": _read_assignment,
 }

@@ -1,21 +1,15 @@
-"""Text files as streams of numbers, with errors that name the line, and writes that are atomic."""
+"""Text files as streams of numbers, with errors that name the line."""
 
-import os
 import re
-import shutil
-import uuid
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
-from pathlib import Path
 
 import numpy as np
 from jaxtyping import Float, Int
 
-FilePath = str | os.PathLike[str]
+from jaxpot.models.storage import FilePath, file_name
 
-MAX_FILE_BYTES = 2**29
 _PIECE = 2**16
 _MAX_WHOLE = 2**53 - 1  # Beyond it, float64 skips integers.
 _TOKEN = re.compile(r"\S+")
@@ -24,33 +18,15 @@ _UNDERFLOW = re.compile(r"\+?[0.]*[1-9][\d.]*[eE]-\d+")
 _LARGE_NEGATIVE_EXPONENT = re.compile(r"-0*[1-9]\d\d")
 
 
-def read_text(path: FilePath) -> str:
-    """The text of a file, without its comments."""
-    pieces, size = [], os.stat(path).st_size
-    with open(path, encoding="utf-8-sig", errors="replace") as file:
-        # In pieces, since a pipe has no size to check beforehand.
-        while size <= MAX_FILE_BYTES and (piece := file.read(_PIECE)):
-            pieces.append(piece)
-            size = max(size, _PIECE * (len(pieces) - 1) + len(piece))
-    if size > MAX_FILE_BYTES:
-        raise ValueError(f"{file_name(path)}: larger than {MAX_FILE_BYTES >> 20} MiB")
-    text = "".join(pieces)
-    return re.sub(r"#.*", "", text) if "#" in text else text
-
-
-def file_name(path: FilePath) -> str:
-    """A path as it stands in a message of one line."""
-    name = os.fspath(path)
-    return name if name.isprintable() else repr(name)
-
-
 class Tokens:
     """The tokens of a file from some offset on, parsed at once, and a position among them.
 
-    `numbers` ends with a NaN at the first token that is not a number, since no reader passes it.
+    `text` is without its comments. `numbers` ends with a NaN at the first token that is not a
+    number, since no reader passes it.
     """
 
     def __init__(self, path: FilePath, text: str, offset: int = 0) -> None:
+        text = _without_comments(text)
         self.name, self.text, self.offset, self.position = file_name(path), text, offset, 0
         parsed = [np.empty(0)]
         for _, chunk in self._chunks():
@@ -60,9 +36,9 @@ class Tokens:
         self.numbers: Float[np.ndarray, " tokens"] = np.concatenate(parsed)
 
     @classmethod
-    def after_header(cls, path: FilePath, *headers: str) -> tuple[str, "Tokens"]:
+    def after_header(cls, path: FilePath, text: str, *headers: str) -> tuple[str, "Tokens"]:
         """The first word of a file, which must be one of `headers`, and the tokens after it."""
-        text = read_text(path)
+        text = _without_comments(text)
         word = _TOKEN.search(text)
         if word and word[0].upper() in headers:
             return word[0].upper(), cls(path, text, word.end())
@@ -106,8 +82,11 @@ class Tokens:
 
     def warn_of_leftovers(self, after: str) -> None:
         if self.position < len(self.numbers):
-            message = self.error(f"ignored the tokens after {after}", self.position)
-            warnings.warn(str(message), stacklevel=4)  # The caller of the public reader.
+            self.warn(f"ignored the tokens after {after}", self.position)
+
+    def warn(self, message: str, at: int | None = None) -> None:
+        """Warn from a helper of a format's reader, in the name of the public reader's caller."""
+        warnings.warn(str(self.error(message, at)), stacklevel=5)
 
     def _chunks(self) -> Iterator[tuple[int, str]]:
         """Pieces of whole tokens, so that a string for each token never fills the memory."""
@@ -124,6 +103,10 @@ class Tokens:
                 return next(islice(_TOKEN.finditer(self.text, start), int(at), None))
             at -= length
         raise IndexError(at)
+
+
+def _without_comments(text: str) -> str:
+    return re.sub(r"#.*", "", text) if "#" in text else text
 
 
 def _parse(chunk: str) -> Float[np.ndarray, " tokens"]:
@@ -155,30 +138,3 @@ def first(mask: np.ndarray) -> int | None:
 def spaced(values: Iterable[object]) -> str:
     """One line of numbers, each with the digits that give it back exactly."""
     return " ".join(map(str, values)) + "\n"
-
-
-def write_atomically(files: Mapping[FilePath, Iterable[str]]) -> None:
-    """Write all of each file's text, or leave what was there as it was."""
-    drafts: dict[FilePath, Path] = {}
-    path = ""
-    try:
-        for path, pieces in files.items():
-            if os.path.exists(path) and not os.path.isfile(path):
-                # A pipe or a device must be written to, not replaced.
-                Path(path).write_text("".join(pieces), encoding="utf-8")
-                continue
-            drafts[path] = Path(path).resolve().with_name(f".{uuid.uuid4().hex}.tmp")
-            with open(drafts[path], "x", encoding="utf-8", newline="\n") as file:
-                with suppress(FileNotFoundError):
-                    shutil.copymode(path, drafts[path])
-                file.writelines(pieces)
-                file.flush()
-                os.fsync(file.fileno())
-        for path, draft in drafts.items():
-            draft.replace(Path(path).resolve())
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
-    finally:
-        for draft in drafts.values():
-            with suppress(OSError):
-                draft.unlink()

@@ -156,7 +156,8 @@ def test_real_models_equal_their_reference(real_models):
         if name.removesuffix(".uai") in slow:
             continue
         evidence = real_models / f"{name}.evid"
-        model = jp.read_model(real_models / name, evidence if evidence.exists() else None)
+        evidence, order = evidence if evidence.exists() else None, {"dog.uai": "uai"}.get(name)
+        model = jp.read_model(real_models / name, evidence, table_order=order)
         solution = jp.infer(model, throw=False)
         if record["log_partition"] is None:
             assert solution.log_partition == -np.inf

@@ -1,13 +1,17 @@
+import bz2
+import gzip
 import json
+import lzma
 import math
 import tracemalloc
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import jaxpot as jp
-from jaxpot.models import text
+from jaxpot.models import storage
 from tests.inference.by_hand import enumerated, padded_marginals
 
 MARKOV = "MARKOV / 2 / 2 3 / 2 / 1 0 / 2 0 1 / 2 1 2 / 6 1 2 3 4 5 6"
@@ -47,6 +51,7 @@ def law(model):
             np.divide([[9, 12, 0], [3, 7, 11]], 21),
         ),
         ("x.uai", "MARKOV 2 1 2 3 0 0 1 0 1 2 1 3 1 5e-001", 6, [[1, 0], [0.5, 0.5]]),
+        ("x.Lg", "MARKOV 1 3 1 1 0 3 -inf 0 -0.69314718056", 1.5, [[0, 2 / 3, 1 / 3]]),
         ("x.fg", "2 / 0 1 0 4 / 1 9 2 1 1 3", 12, [[0, 1]]),
     ],
 )
@@ -137,6 +142,12 @@ FG_REFUSALS = {
     "2 / 1 7 2 0 / 1 7 3 0": ":3: label 7 has 2 states in factor 0 and 3 in factor 1",
     "1 2 0 1 99999 99999 0": ": the tables have 1e+10 entries, the limit is 67108864",
 }
+LG_REFUSALS = {
+    f"MARKOV 1 2 1 1 0 2 -1 {bad}": (
+        f":1: factor 0, entry 1: expected a logarithm that is finite or -inf, found '{bad}'"
+    )
+    for bad in ("inf", "nan")
+}
 EVIDENCE_REFUSALS = {
     "": ": file ends before the number of observations",
     "3 0 1 1 2": ": evidence declares 3 observations, found 4 numbers after the count;"
@@ -158,6 +169,7 @@ EVIDENCE_REFUSALS = {
             ("x.uai", UAI_REFUSALS),
             ("x.fg", FG_REFUSALS),
             ("x.evid", EVIDENCE_REFUSALS),
+            ("x.LG", LG_REFUSALS),
         )
         for case in cases.items()
     ],
@@ -187,9 +199,57 @@ def test_a_fault_deep_in_a_file_has_its_line(saved):
 
 
 def test_a_file_past_the_limit_is_refused(saved, monkeypatch):
-    monkeypatch.setattr(text, "MAX_FILE_BYTES", 2**20)
+    monkeypatch.setattr(storage, "MAX_FILE_BYTES", 2**20)
     with pytest.raises(ValueError, match="x.uai: larger than 1 MiB"):
         jp.read_model(saved("x.uai", b" " * (2**20 + 1)))
+
+
+@pytest.mark.parametrize(("suffix", "module"), [("gz", gzip), ("XZ", lzma), ("bz2", bz2)])
+def test_compressed_files(saved, monkeypatch, suffix, module):
+    def packed(name, content):
+        return saved(f"{name}.{suffix}", module.compress(content.replace("/", "\n").encode()))
+
+    model = jp.read_model(packed("x.fg", FG), packed("x.evid", "1 1 0"))
+    assert law(model)[0] == pytest.approx(1)
+    assert jp.read_query(packed("x.query", "1 1"), model).tolist() == [1]
+    assert jp.read_result(saved(f"plain.{suffix}", "MAP 1 4")).value.tolist() == [4]
+    with pytest.raises(ValueError, match=f"cut: a damaged .{suffix.lower()} file"):
+        jp.read_model(saved("cut", module.compress(MARKOV.encode())[:-9]))
+
+    monkeypatch.setattr(storage, "_KEPT_UNMEASURED", 2**18)
+    monkeypatch.setattr(storage, "MAX_FILE_BYTES", 2**25)
+    assert law(jp.read_model(packed("long.uai", " " * 2**19 + MARKOV)))[0] == pytest.approx(36)
+    # A file may hold several compressed streams.
+    bomb = saved("bomb", module.compress(b" " * 2**18) * 2**10)
+    tracemalloc.start()
+    try:
+        with pytest.raises(ValueError, match="bomb: larger than 32 MiB when unpacked"):
+            jp.read_model(bomb)
+        assert tracemalloc.get_traced_memory()[1] < 2**24
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "q: file ends before the number of variables in the query"),
+        ("2 0", "q: the query declares 2 variables, found 1"),
+        ("2 0 / 2", "q:2: the query names variable 2, but there are 2 variables"),
+        ("2 0 / 0", "q:2: the query names variable 0 twice"),
+        ("2 / rain / 0", "q:2: the model has no names, so expected a number, not 'rain'"),
+    ],
+)
+def test_refused_queries(saved, content, message):
+    with pytest.raises(ValueError) as caught:
+        jp.read_query(saved("q", content), jp.Model([], [2, 2], []))
+    assert str(caught.value) == message
+
+
+def test_a_marginal_map_result_pairs_variables_with_states(saved):
+    assert jp.read_result(saved("x", "MMAP / 2 5 1 3 0")) == ("MMAP", {5: 1, 3: 0})
+    jp.write_result("x.gz", "MMAP", {np.int64(5): 1, 3: 0})
+    assert gzip.decompress(Path("x.gz").read_bytes()) == b"MMAP\n2 5 1 3 0\n"
 
 
 @pytest.mark.parametrize(
@@ -214,11 +274,12 @@ def test_results(saved, content, value):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("Z 1", "x:1: expected PR, MAR, MAP or MPE, found 'Z'"),
+        ("Z 1", "x:1: expected PR, MAR, MAP, MPE or MMAP, found 'Z'"),
         ("PR / 2 / 1.5 / 2.5", "x: the result holds 2 samples, expected one"),
         ("PR / nan", "x:2: expected log10 Z, found 'nan'"),
         ("MAR / 1 2 0.5", "x: file ends before a probability of variable 0"),
         ("MAR / 1 2 0.5 1.5", "x:2: expected a probability of variable 0, found '1.5'"),
+        ("MMAP / 2 1 0 / 1 1", "x:3: the result names variable 1 twice"),
         ("MAP / 2 1 2 / 3", "x:3: expected the end of the solution, found '3'"),
     ],
 )
@@ -263,6 +324,8 @@ def damaged(content, random):
         ("x.evid", "1 / 2 0 1 1 2", lambda path: jp.read_model("good.uai", path)),
         ("x.MAR", "MAR / 1 / 2 2 .25 .75 1 1", jp.read_result),
         ("x.MAP", "MAP / 2 1 2", jp.read_result),
+        ("x.MMAP", "MMAP / 2 1 2 0 1", jp.read_result),
+        ("x.query", "2 1 0", lambda path: jp.read_query(path, jp.Model([], [2] * 4, []))),
         ("x.PR", "PR / 1 / 2.5", jp.read_result),
     ],
 )
@@ -289,7 +352,8 @@ def test_any_bytes_give_an_answer_or_one_line(saved, name, content, read):
 def test_real_files_have_their_published_counts(real_models):
     for name, record in json.loads((real_models / "reference.json").read_text()).items():
         evidence = real_models / f"{name}.evid"
-        model = jp.read_model(real_models / name, evidence if evidence.exists() else None)
+        evidence, order = evidence if evidence.exists() else None, {"dog.uai": "uai"}.get(name)
+        model = jp.read_model(real_models / name, evidence, table_order=order)
         counts = len(model.states), sum(map(len, model.scopes)), (model.evidence >= 0).sum()
         assert counts == (record["variables"], record["factors"], record["observed"]), name
         assert "labels" not in record or model.labels.tolist() == record["labels"]

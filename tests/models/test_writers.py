@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import jaxpot as jp
-from jaxpot.models.text import write_atomically
+from jaxpot.models.storage import write_atomically
 from tests.inference.by_hand import enumerated
 
 
@@ -22,18 +22,18 @@ def awkward_model(scale):
     return jp.Model(scopes, [2, 1, 3, 4, 5], energies, {3: 2}, labels=[1, 5, 6, 20, 21])
 
 
-@pytest.mark.parametrize("suffix", [".uai", ".fg"])
+@pytest.mark.parametrize("suffix", [".uai", ".fg", ".LG", ".uai.gz", ".fg.xz", ".lg.BZ2"])
 @pytest.mark.parametrize("scale", [1, 5000])
 @pytest.mark.parametrize("evidence_apart", [False, True])
 def test_a_model_reads_back_with_the_same_law(tmp_path, suffix, scale, evidence_apart):
     model, path = awkward_model(scale), tmp_path / f"x{suffix}"
-    evidence = tmp_path / "x.evid" if evidence_apart else None
+    evidence = tmp_path / f"x.evid{suffix}" if evidence_apart else None
     jp.write_model(path, model, evidence)
     again = jp.read_model(path, evidence)
     for found, expected in zip(law(again), law(model), strict=True):
         np.testing.assert_allclose(found, expected, rtol=1e-10)
     assert again.evidence[3] == (2 if evidence_apart else -1)
-    assert suffix == ".uai" or again.labels.tolist() == [1, 5, 6, 20, 21]
+    assert ".fg" not in suffix or again.labels.tolist() == [1, 5, 6, 20, 21]
 
 
 @pytest.mark.parametrize(
