@@ -26,7 +26,7 @@ POTENTIALS = {
     "hybrid": lambda: jp.Hybrid([jp.Exponential(), jp.Tsallis(0.5)], [1.0, 0.5]),
 }
 ON_THE_HOST = """
-    budget exact infer infer_most_probable lattice loops plaquettes read_model
+    budget exact infer infer_marginal_map infer_most_probable lattice loops plaquettes read_model
     read_result sample write_model write_result equilibria.check_flux equilibria.continuation
     equilibria.determinant equilibria.eigenvalues equilibria.morse_index equilibria.solve_entropy
     equilibria.spectrum equilibria.stability bcc_lattice bcc_tetrahedra cubes fcc_lattice

@@ -4,7 +4,12 @@ from jaxpot.elimination.automatic import infer
 from jaxpot.elimination.junction.queries import exact, sample
 from jaxpot.elimination.junction.tree import TooWideError
 from jaxpot.elimination.mini_buckets import budget
-from jaxpot.elimination.modes import Mode, infer_most_probable, most_probable
+from jaxpot.elimination.modes.queries import (
+    Mode,
+    infer_marginal_map,
+    infer_most_probable,
+    most_probable,
+)
 
 __all__ = [
     "Mode",
@@ -12,6 +17,7 @@ __all__ = [
     "budget",
     "exact",
     "infer",
+    "infer_marginal_map",
     "infer_most_probable",
     "most_probable",
     "sample",

@@ -5,10 +5,8 @@ import numpy as np
 import pytest
 
 import jaxpot as jp
-from jaxpot.elimination import decoding
-from jaxpot.elimination.simplify import Domains
-from jaxpot.regions.structure import Structure
-from tests.inference.awkward import graph_of, law, random_model, spin_glass
+from jaxpot.elimination.modes import marginal_map, queries, search
+from tests.inference.awkward import graph_of, grouped, law, random_model, spin_glass
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 
@@ -49,38 +47,130 @@ def test_a_batch_of_modes_under_jit_and_its_gradient():
     np.testing.assert_array_equal(gradient[1], np.eye(2)[states])
 
 
-@pytest.mark.thorough
-def test_max_product_finds_a_ground_state_among_ties():
-    scopes, states, energies = jp.ising(jp.lattice((40, 40)), -1.0)
-    mode = jp.most_probable(jp.RegionGraph(scopes, states), energies, evidence={41: 1})
-    assert not mode.exact and mode.state[41] == 1 and mode.energy == -len(scopes[0])
+@pytest.fixture
+def little_work(monkeypatch):
+    """Several rounds of every method, each of them short."""
+    monkeypatch.setattr(queries, "WORK", 0.15)
+    monkeypatch.setattr(search, "_FIRST_TURN", 0.01)
+    monkeypatch.setattr(marginal_map, "_FIRST_TURN", 0.002)
 
 
-def test_max_product_on_a_budget_finds_the_mode_of_a_spin_glass():
-    model = spin_glass((8, 8), evidence={5: 0})
-    mode = jp.infer_most_probable(model, jp.budget(32))
-    assert not mode.exact and mode.energy == pytest.approx(jp.infer_most_probable(model).energy)
+def frustrated(seed, zeros):
+    """Dense enough for the relaxation to be loose, with evidence and a variable of one state."""
+    random = np.random.default_rng(seed)
+    states = np.array([1, 3, 3, 2, 2, 2, 2, 2, 2, 2])
+    scopes = [*itertools.combinations(range(10), 2), (0, 4, 1), (7, 2, 5), (3,)]
+    tables = [random.normal(size=states[list(scope)]) for scope in scopes]
+    tables = [np.where(random.random(t.shape) < zeros, np.inf, t) for t in tables]
+    scopes, energies = grouped(list(zip(scopes, tables, strict=True)))
+    return jp.Model(scopes, states, energies, {9: 1})
 
 
-def colouring(edges, variables, colours):
-    """A search with no guide: the constraints stand in for the beliefs."""
-    tables = [np.broadcast_to(np.where(np.eye(colours), np.inf, 0), (len(edges), colours, colours))]
-    structure = Structure([edges], [colours] * variables)
-    domains = Domains(structure, tables)
-    assert domains.start(np.ones(variables * colours, bool))
-    return decoding.decode(structure, [-tables[0]], domains)
+def awkward_models(count):
+    yield from map(random_model, range(3 * count))
+    yield from (frustrated(seed, 0.05 * (seed % 3)) for seed in range(count))
 
 
-def test_the_search_backs_out_of_dead_ends():
-    random = np.random.default_rng(0)
-    planted, edges = random.integers(3, size=60), random.integers(60, size=(220, 2))
-    edges = edges[planted[edges[:, 0]] != planted[edges[:, 1]]]
-    assert np.not_equal(*colouring(edges, 60, 3)[edges.T]).all()
+def assert_improving(modes, least):
+    for mode in modes:
+        assert mode.bound <= least + 1e-12 and mode.exact == (mode.bound == mode.energy)
+    for earlier, later in itertools.pairwise(modes):
+        assert not later.energy > earlier.energy + 1e-12 and later.bound >= earlier.bound - 1e-9
 
 
-def test_the_search_proves_z_zero_or_says_that_it_gave_up(monkeypatch):
-    clique = np.array(list(itertools.combinations(range(5), 2)))
-    assert colouring(clique, 5, 4) is None
-    monkeypatch.setattr(decoding, "MAX_DEAD_ENDS", 3)
-    with pytest.raises(jp.ConvergenceError, match="gave up"):
-        colouring(clique, 5, 4)
+@pytest.mark.parametrize("count", [8, pytest.param(150, marks=pytest.mark.thorough)])
+@pytest.mark.parametrize("options", [{"memory": 1}, {"clusters": jp.loops(3)}])
+def test_every_answer_of_the_search_has_a_true_bound(little_work, options, count):
+    best = []
+    for model in awkward_models(count):
+        if law(model)[0] == -np.inf:
+            with pytest.raises(ValueError, match="no state has positive weight"):
+                jp.infer_most_probable(model, **options)
+            continue
+        modes = []
+        assert jp.infer_most_probable(model, on_answer=modes.append, **options) is modes[-1]
+        assert_improving(modes, least_energy(model))
+        for mode in modes:
+            weight = np.log(law(model)[1][tuple(mode.state)]) + law(model)[0]
+            assert mode.energy == pytest.approx(-weight)
+        best.append(modes[-1].energy == pytest.approx(least_energy(model)))
+    assert np.mean(best) > 0.9
+
+
+@pytest.mark.parametrize("count", [8, pytest.param(150, marks=pytest.mark.thorough)])
+@pytest.mark.parametrize("memory", [1, 2000, 2**20])
+def test_marginal_map_against_enumeration(little_work, memory, count):
+    for seed, model in enumerate(awkward_models(count)):
+        random, (log_partition, joint) = np.random.default_rng(seed), law(model)
+        query = random.permutation(joint.ndim)[: random.integers(joint.ndim + 1)].tolist()
+        if log_partition == -np.inf:
+            with pytest.raises(ValueError, match="no state has positive weight"):
+                jp.infer_marginal_map(model, query, memory=memory)
+            continue
+        summed, modes = np.einsum(joint, range(joint.ndim), query), []
+        last = jp.infer_marginal_map(model, query, memory=memory, on_answer=modes.append)
+        assert last is modes[-1] and (last.exact or memory < 2**20)
+        assert_improving(modes, -log_partition - np.log(summed.max()))
+        for mode in modes:
+            assert summed[tuple(mode.state)] > 0
+            energy = -log_partition - np.log(summed[tuple(mode.state)])
+            assert mode.energy == pytest.approx(energy) or (
+                np.isnan(mode.energy) and memory < 2**20
+            )
+
+
+def test_a_sum_that_is_too_wide_gives_no_energy(little_work):
+    mode = jp.infer_marginal_map(spin_glass((5, 5)), [3], memory=200)
+    assert np.isnan(mode.energy) and np.isfinite(mode.bound) and not mode.exact
+
+
+def test_a_query_by_name_and_bad_queries():
+    names = {"rain": ["no", "yes"], "wind": ["N", "S"]}
+    model = jp.Model([[[0, 1]]], 2, [[[[1.0, 0.0], [2.0, 2.0]]]], names=names)
+    assert jp.infer_marginal_map(model, ["wind", "rain"]).state.tolist() == [1, 0]
+    for query, text in [(["rian"], "'rain'"), ([0, "rain"], "twice"), ("rain", "a list")]:
+        with pytest.raises(ValueError, match=text):
+            jp.infer_marginal_map(model, query)
+    for query, text in [([-1], "there are 4"), ([True, False], "not flags")]:
+        with pytest.raises(ValueError, match=text):
+            jp.infer_marginal_map(spin_glass((2, 2)), query)
+
+
+@pytest.mark.parametrize("scale", [1e-20, 1e20])
+def test_the_search_proves_the_mode_of_a_spin_glass_at_any_scale(scale):
+    model = spin_glass((10, 10), scale=2.0, evidence={5: 0})
+    energies = [scale * tables for tables in model.energies]
+    energies[0][0, 0, 0] = 1e30 * scale
+    model = jp.Model(model.scopes, 2, energies, model.evidence)
+    mode = jp.infer_most_probable(model, jp.plaquettes((10, 10)))
+    assert mode.exact and mode.energy == pytest.approx(jp.infer_most_probable(model).energy, abs=0)
+
+
+def test_no_time_still_gives_an_answer_and_fixed_work_repeats(little_work):
+    model = spin_glass((4, 4, 4))
+    hasty = jp.infer_most_probable(model, seconds=0, memory=100)
+    first, second = (jp.infer_most_probable(model, memory=100) for _ in range(2))
+    assert hasty.bound < first.bound == second.bound < first.energy == second.energy < hasty.energy
+
+
+def test_a_graph_that_is_too_wide_has_a_ground_state_among_ties():
+    scopes, states, energies = jp.ising(jp.lattice((12, 12)), -1.0)
+    mode = jp.most_probable(jp.RegionGraph(scopes, states), energies, {13: 1}, memory=2**12)
+    assert mode.exact and mode.state[13] == 1 and mode.energy == mode.bound == -len(scopes[0])
+
+
+def test_a_graph_that_is_too_wide_has_a_bound_or_no_state(little_work):
+    model = spin_glass((4, 4, 4))
+    mode = jp.most_probable(graph_of(model), model.energies, memory=100)
+    assert not mode.exact and mode.bound < jp.infer_most_probable(model).energy
+    triangle = jp.RegionGraph([[[0, 1], [1, 2], [0, 2]]], 2)
+    differ = [np.tile(np.where(np.eye(2), np.inf, 0), (3, 1, 1))]
+    mode = jp.most_probable(triangle, differ, throw=False, memory=1)
+    assert (mode.state == -1).all() and mode.energy == mode.bound == np.inf
+
+
+def test_sweeps_on_the_device_have_a_bound():
+    graph = jp.RegionGraph([[[0, 1], [1, 2], [0, 2]], [[0]]], 2)
+    energies = [jp.factors.Potts(-1.0), np.array([[0.5, 2.0]])]
+    mode = jax.jit(lambda x: jp.most_probable(graph, x, steps=2))(energies)
+    assert mode.bound == -2.5 < mode.energy

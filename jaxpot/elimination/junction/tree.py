@@ -41,8 +41,7 @@ class TooWideError(ValueError):
 
 def junction_tree(structure: Structure, memory: float) -> JunctionTree:
     """The cheapest tree found, or a `TooWideError` if it needs more than `memory` bytes."""
-    if not memory > 0:
-        raise ValueError(f"memory must be a positive number of bytes, not {memory!r}")
+    check_memory(memory)
     graph = PrimalGraph.of(structure)
     tree = _cheapest_tree(graph, memory)
     if tree is not None and tree.memory <= memory:
@@ -53,6 +52,11 @@ def junction_tree(structure: Structure, memory: float) -> JunctionTree:
         f" {_bytes(bits)} of memory, and the limit is {_bytes(math.log2(memory))};"
         " use jp.infer or jp.solve, which approximate"
     )
+
+
+def check_memory(memory: float) -> None:
+    if not memory > 0:
+        raise ValueError(f"memory must be a positive number of bytes, not {memory!r}")
 
 
 def _cheapest_tree(graph: PrimalGraph, memory: float) -> JunctionTree | None:
@@ -66,10 +70,10 @@ def _cheapest_tree(graph: PrimalGraph, memory: float) -> JunctionTree | None:
             return None
     best, searched, costs = None, 0, set()
     for run, order in enumerate(min_fill_orders(graph, _MAX_RUNS, shallow=True)):
-        trees = [best, _tree(graph, order)]
+        trees = [best, tree_of(graph, order)]
         searched += _search_cost(trees[-1]) if trees[-1] else _MAX_SEARCH_COST
         if run == 0 and (not trees[-1] or trees[-1].entries > TINY_TABLE * len(order)):
-            trees.append(_tree(graph, banded.tolist()))
+            trees.append(tree_of(graph, banded.tolist()))
         best = min(filter(None, trees), key=lambda tree: tree.memory, default=None)
         costs.add(trees[1].entries if trees[1] else 0)
         if run == 3 and len(costs) == 1:  # The graph is so regular that ties do not matter.
@@ -91,7 +95,7 @@ def _search_cost(tree: JunctionTree) -> int:
     return 1 + sum(len(clique.variables) * clique.summed for clique in tree.cliques)
 
 
-def _tree(graph: PrimalGraph, order: list[int]) -> JunctionTree | None:
+def tree_of(graph: PrimalGraph, order: list[int]) -> JunctionTree | None:
     """The junction tree of an order, or None if a table has more than `MAX_TABLE` entries."""
     adjacent, states = graph.neighbour_sets(), graph.states.tolist()
     position = {variable: place for place, variable in enumerate(order)}
