@@ -91,9 +91,12 @@ def test_files_with_names(suffix):
     assert model.evidence[model.names.variable("c")] == 2
 
 
-def test_a_bif_file_keeps_its_decimals():
-    Path("x.bif").write_text(BIF)
-    np.testing.assert_allclose(joint(jp.read_model("x.bif")), [[0.02, 0.08], [0.27, 0.63]], 1e-14)
+def test_a_bif_file_keeps_its_decimals_and_any_names():
+    text = BIF.replace("yes", ">=7.5").replace("no", "0-3/day").replace("wet", "mouillé")
+    Path("x.bif").write_text(text, encoding="utf-8")
+    model = jp.read_model("x.bif")
+    np.testing.assert_allclose(joint(model), [[0.02, 0.08], [0.27, 0.63]], 1e-14)
+    assert model.names == jp.Names(("rain", "mouillé"), ((">=7.5", "0-3/day"),) * 2)
 
 
 @pytest.mark.parametrize(
@@ -101,16 +104,17 @@ def test_a_bif_file_keeps_its_decimals():
     [
         (BIF[:-12], "x.bif:6: Syntax error"),
         (BIF.replace("0.1, 0.9", "0,1, 0,9"), "x.bif:5: Too many data for cpt of node rain"),
-        (BIF.replace("(no) 0.3, 0.7;", ""), "x.bif: the table of 'wet' lacks a row"),
-        (BIF.replace("0.1", "1e-50"), "x.bif:5: 1e-50 is too small"),
-        (BIF.replace("0.1", "-0.1"), "x.bif: the table of ['rain'] holds a weight"),
+        (BIF.replace("(no) 0.3, 0.7;", ""), "x.bif: a row of the table of 'wet' is missing"),
+        (BIF.replace("0.1, 0.9", "1e-50, 1"), "x.bif:5: 1e-50 is too small"),
+        (BIF.replace("0.1, 0.9", "-0.1, 1.1"), "x.bif: the table of ['rain'] holds a weight"),
+        ("<BIF>\n<TABLE>0,1 0,9</TABLE>", "x.xml:2: expected a probability, found '0,1'"),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_refused_networks(capfd, content, message):
-    Path("x.bif").write_text(content)
+    Path(message[:5]).write_text(content)
     with pytest.raises(ValueError) as caught:
-        jp.read_model("x.bif")
+        jp.read_model(message[:5])
     assert str(caught.value).startswith(message) and str(caught.value).isprintable()
     assert capfd.readouterr() == ("", "")
 
