@@ -55,6 +55,11 @@ class Names:
         return f"Names({_listed(self.variables)})"
 
 
+def subset(names: Names, variables: Iterable[int]) -> Names:
+    rows = [(names.variables[number], names.states[number]) for number in variables]
+    return Names(tuple(name for name, _ in rows), tuple(states for _, states in rows))
+
+
 def variable_number(names: Names | None, variable: Any) -> int:
     """The number of a variable, in a model with or without names."""
     return _unnamed(variable) if names is None else names.variable(variable)

@@ -53,6 +53,8 @@ def query_array(model: Model, query: Iterable[Any]) -> Int[np.ndarray, " queried
         raise ValueError(f"expected a list of variables as the query, not {query!r}")
     numbers: dict[int, None] = {}
     for variable in query:
+        if isinstance(variable, bool | np.bool_) and model.names is None:
+            raise ValueError("the query must list variables, not flags; use np.flatnonzero")
         number = variable_number(model.names, variable)
         if not 0 <= number < len(model.states):
             raise ValueError(

@@ -55,3 +55,15 @@ def test_refused_names(names, message):
 def test_a_query_file_may_hold_names(tmp_path):
     (tmp_path / "q").write_text("2 die 0 # the last and the first")
     assert jp.read_query(tmp_path / "q", model()).tolist() == [2, 0]
+
+
+def test_most_probable_states_by_name():
+    observed = model({"die": "2", "smoker": "yes"})
+    assert jp.infer_most_probable(observed).assignment == {
+        "smoker": "yes",
+        "Cough": "bad",
+        "die": "2",
+    }
+    assert jp.infer_marginal_map(observed, ["die", 1]).assignment == {"die": "2", "Cough": "bad"}
+    with pytest.raises(ValueError, match="no names"):
+        _ = jp.infer_most_probable(model(names=None)).assignment

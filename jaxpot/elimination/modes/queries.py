@@ -1,5 +1,6 @@
 """The most probable state of all the variables, or of some."""
 
+import dataclasses
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -27,7 +28,8 @@ from jaxpot.inference.inputs import Evidence, GivenEnergies, checked_inputs
 from jaxpot.inference.offsets import centred_on_host
 from jaxpot.inference.status import Status, error_of, input_status, require_success
 from jaxpot.models.model import Model, check_model, total_energy
-from jaxpot.models.names import variable_number
+from jaxpot.models.names import Names, subset
+from jaxpot.models.queries import query_array
 from jaxpot.printing import Brief
 from jaxpot.progress import bar
 from jaxpot.regions.clusters import ClusterRule, Clusters
@@ -48,12 +50,27 @@ class Mode(Brief):
             `throw=False`. It is NaN if the sum for a query is too wide to compute.
         exact: whether it is proved that no state is more probable.
         bound: no state has a lower energy than this. It equals `energy` if `exact`.
+        names: those of the variables of `state`, if it is from a `Model` that has names.
     """
 
     state: Int[Array, " variable"]
     energy: Float[Array, ""]
     exact: bool = eqx.field(static=True)
     bound: Float[Array, ""]
+    names: Names | None = eqx.field(static=True, default=None, repr=False)
+
+    @property
+    def assignment(self) -> dict[str, str]:
+        """The name of each variable's state, by the variable's name.
+
+        >>> model = jp.Model([[[0]]], 2, [[[1.0, 0.0]]], names={"rain": ["no", "yes"]})
+        >>> jp.infer_most_probable(model).assignment
+        {'rain': 'yes'}
+        """
+        if self.names is None:
+            raise ValueError("the model has no names; read `state`")
+        rows = zip(self.names.variables, self.names.states, self.state.tolist(), strict=True)
+        return {variable: states[state] for variable, states, state in rows}
 
 
 def most_probable(
@@ -158,7 +175,7 @@ def infer_most_probable(
         return _on_host(answer.state, energy, energy if answer.is_proved else -answer.bound)
 
     answers = best_states(problem, effort, memory, regions, progress)
-    return _last(map(mode, _better(answers, effort, progress)), on_answer)
+    return _last(map(mode, _better(answers, effort, progress)), on_answer, model.names)
 
 
 def infer_marginal_map(
@@ -183,13 +200,13 @@ def infer_marginal_map(
     [0 0] [1]
     """
     effort = Effort(seconds, WORK)
-    problem, variables = _problem_of(model), _query_variables(model, query)
+    problem, variables = _problem_of(model), query_array(model, query)
     answers = best_queries(problem, np.isin(problem.variables, variables), effort, memory)
     modes = (
         _on_host(answer.state[variables], 0.0 - answer.value, 0.0 - answer.bound)
         for answer in _better(answers, effort, progress)
     )
-    return _last(modes, on_answer)
+    return _last(modes, on_answer, None if model.names is None else subset(model.names, variables))
 
 
 def _problem_of(model: Model) -> Problem:
@@ -200,24 +217,6 @@ def _problem_of(model: Model) -> Problem:
     if problem is None:
         raise error_of(Status.IMPOSSIBLE)
     return problem
-
-
-def _query_variables(model: Model, query: Iterable[int | str]) -> Int[np.ndarray, " query"]:
-    if isinstance(query, str) or not isinstance(query, Iterable):
-        raise ValueError(f"query must be a list of variables, not {query!r}")
-    variables, seen = [], set()
-    for variable in query:
-        if isinstance(variable, bool | np.bool_) and model.names is None:
-            raise ValueError("query must list variables, not flags; use np.flatnonzero")
-        if not 0 <= (number := variable_number(model.names, variable)) < len(model.states):
-            raise ValueError(
-                f"query names variable {number}, but there are {len(model.states)} variables"
-            )
-        if number in seen:
-            raise ValueError(f"query names variable {variable} twice")
-        seen.add(number)
-        variables.append(number)
-    return np.array(variables, int)
 
 
 def _rows(poset: Poset) -> list[np.ndarray]:
@@ -244,9 +243,12 @@ def _on_host(state: np.ndarray, energy: float, bound: float) -> Mode:
     return Mode(*ends)
 
 
-def _last(modes: Iterable[Mode], on_answer: Callable[[Mode], Any] | None) -> Mode:
+def _last(
+    modes: Iterable[Mode], on_answer: Callable[[Mode], Any] | None, names: Names | None
+) -> Mode:
     mode = None
     for mode in modes:
+        mode = dataclasses.replace(mode, names=names)
         if on_answer is not None:
             on_answer(mode)
     if mode is None:
