@@ -11,6 +11,7 @@ from jaxtyping import Bool, Float, Int
 from jaxpot.elimination import flat
 from jaxpot.elimination.effort import Effort
 from jaxpot.inference.status import ConvergenceError
+from jaxpot.models.model import total_energy
 from jaxpot.regions.structure import Structure
 
 # Boolean variable b has the literals 2b and 2b + 1, so `literal ^ 1` is the negation.
@@ -37,14 +38,14 @@ def feasible_state(
     scores = np.where(own > -np.inf, own if scores is None else scores, -np.inf).clip(-1e30)
     variable = np.repeat(np.arange(len(states)), states)
     ranked = np.lexsort((-scores, variable))
-    if not len(states) or np.isfinite(log_weights).all():
-        return ranked[starts] - starts if np.isfinite(log_weights).all() else None
+    best, tables = ranked[starts], flat.tables(structure, log_weights)
+    if total_energy(structure.scopes, tables, best - starts) + own[best].sum() > -np.inf:
+        return best - starts
 
     # A binary variable is one Boolean. Any other has a Boolean for each state, and takes one of
     # those that are true: the zeros only ever ask for a state to be false.
     is_second = (states == 2)[variable] & (np.arange(len(own)) > starts[variable])
     literals = 2 * (np.cumsum(~is_second) - 1) + is_second
-    best = ranked[starts]
     lead = scores[best] - scores[ranked[starts + (states > 1)]]
     favoured, priority = literals[~is_second] ^ 1, np.zeros(int((~is_second).sum()))
     favoured[literals[best] >> 1] = literals[best]
@@ -54,9 +55,8 @@ def feasible_state(
     others = (rank > 0) & (states != 2)[variable]
     priority[literals[others] >> 1] = (rank / states[variable])[others]
     solver = _Solver(favoured.tolist(), (priority * 1e-3).tolist())
-    some_state = np.split(literals, starts[1:])
     clauses = itertools.chain(
-        (row.tolist() for row in itertools.compress(some_state, states != 2)),
+        (literals[starts[v] :][: states[v]].tolist() for v in np.flatnonzero(states != 2)),
         (literals[own == -np.inf, None] ^ 1).tolist(),
         _clauses(structure, log_weights, literals),
     )

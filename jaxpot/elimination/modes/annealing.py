@@ -69,9 +69,9 @@ class Annealer:
     def seconds(self, replicas: int) -> float:
         """The predicted time of a sweep."""
         return sum(
-            6e-5
-            + 1e-9 * replicas * len(first) * (6 + 1.2 * rows.shape[1])
-            + 1e-9 * replicas * len(variables) * (20 + 15 * rows.shape[1])
+            4e-5
+            + 1e-9 * replicas * len(first) * (3 + 0.8 * rows.shape[1])
+            + 1e-9 * replicas * len(variables) * (10 + 12 * rows.shape[1])
             for variables, rows, first, _, _ in self._classes
         )
 

@@ -8,11 +8,14 @@ from jaxtyping import Bool, Int
 
 from jaxpot.elimination.effort import Effort
 from jaxpot.elimination.junction.passes import max_product
-from jaxpot.elimination.junction.plan import Plan, plan_of
+from jaxpot.elimination.junction.plan import plan_of
 from jaxpot.elimination.junction.tree import tree_of
+from jaxpot.elimination.modes.costs import seconds_to_plan, seconds_to_read, seconds_to_run
 from jaxpot.elimination.modes.problem import JointState, Problem
 from jaxpot.elimination.orders import PrimalGraph
 from jaxpot.regions.sets import Family
+
+_SHORT = 0.25  # In seconds.
 
 
 def best_within(
@@ -25,11 +28,18 @@ def best_within(
 ) -> JointState:
     """The best joint state among the `possible` states and those of `state`, whose weight is not 0.
 
-    As many variables are held as it takes to keep the tables to `entries` entries.
+    As many variables are held as it takes to keep the tables to `entries` entries, and the time
+    to a small share of the `effort`.
     """
     whole = problem.whole(state)
     block = _keep(problem, whole, possible, effort)
+    effort.spend(seconds_to_read(block))
     block = _keep(block, whole, block.gains(block.own(whole)) >= 0, effort)
+    if (share := max(effort.left / 8, _SHORT) / seconds_to_plan(block)) < 1:
+        band = PrimalGraph.of(block.structure).banded_order()
+        free = np.zeros(len(band), bool)
+        free[np.roll(band, random.integers(len(band)))[: int(share * len(band))]] = True
+        block = _keep(block, whole, free[block.owner], effort)
     order = block.variables[_narrow_order(PrimalGraph.of(block.structure), entries, random, effort)]
     block = _keep(block, whole, np.isin(block.variables, order)[block.owner], effort)
     order = np.searchsorted(block.variables, order).tolist()
@@ -52,21 +62,6 @@ def ball(
         front = random.permutation(np.setdiff1d(edges[front].indices, inside))
         inside = np.append(inside, front)
     return inside[:size]
-
-
-def seconds_to_read(problem: Problem) -> float:
-    """The predicted time of one pass over a problem's tables, such as `keep` makes."""
-    factors = sum(map(len, problem.structure.scopes))
-    return 3e-4 * (1 + len(problem.groups)) + 1e-6 * factors + 1e-8 * len(problem.log_weights)
-
-
-def seconds_to_plan(problem: Problem) -> float:
-    factors = sum(map(len, problem.structure.scopes))
-    return 5e-4 + 1e-4 * problem.structure.variables + 1.5e-5 * factors
-
-
-def seconds_to_run(plan: Plan) -> float:
-    return sum(1e-4 + 1e-8 * math.prod(stage.shape) for stage in plan.stages)
 
 
 def _keep(problem: Problem, whole: np.ndarray, possible: np.ndarray, effort: Effort) -> Problem:

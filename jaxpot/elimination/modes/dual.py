@@ -67,7 +67,7 @@ class Dual:
         self.seconds = (
             sum(4e-5 + _SECONDS_PER_ENTRY * len(stars.outer) for stars in self._steps) + 1e-5
         )
-        self.seconds_to_build = 6 * self.seconds + 1e-5 * regions.shape[0] + 2e-4 * len(scopes)
+        self.seconds_to_build = 4 * self.seconds + 1.5e-6 * regions.shape[0] + 2e-4 * len(scopes)
 
     def sweep(self, temperature: float) -> None:
         weights = self.problem.log_weights

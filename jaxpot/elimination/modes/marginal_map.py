@@ -1,7 +1,8 @@
 """The most probable state of some variables, the query, with the others summed out.
 
-Weighted mini-buckets that maximise the query last give a bound and a state, and are exact once no
-bucket is split. Between ever larger ones, blocks of the query are chosen anew with the rest held.
+Weighted mini-buckets that maximise the query last are exact if no bucket is split. Otherwise they
+bound the weight of each candidate of a beam search, and the candidates are summed exactly in turn,
+which lowers the bound. Between ever larger mini-buckets, blocks of the query are chosen anew.
 """
 
 import contextlib
@@ -17,14 +18,16 @@ from jaxpot.elimination.feasible import feasible_state
 from jaxpot.elimination.junction.passes import sum_product
 from jaxpot.elimination.junction.plan import plan_for
 from jaxpot.elimination.junction.tree import TooWideError, check_memory
-from jaxpot.elimination.modes import blocks
+from jaxpot.elimination.modes import blocks, costs
 from jaxpot.elimination.modes.problem import ROUNDING, Answer, JointState, Problem
-from jaxpot.elimination.modes.relaxation import relax
+from jaxpot.elimination.modes.relaxation import candidates
 from jaxpot.elimination.simplify import restrict
 from jaxpot.inference.status import ConvergenceError
 from jaxpot.regions.clusters import neighbours
 
 _FIRST_TURN = 0.1  # In seconds.
+_SECONDS_PER_BYTE = 1e-8  # A turn of so long for each byte fills the memory.
+_TRIED_IN_A_BLOCK = 3
 
 
 def best_queries(
@@ -59,70 +62,74 @@ class _Search:
         self._plan, self._sum_seconds = None, math.inf
 
     def steps(self) -> Iterator[None]:
-        problem, effort = self._problem, self._effort
-        self._relax(_FIRST_TURN)
-        if self.bound == -np.inf:
-            return
-        if self.state is None and not self._find_feasible():
-            return
-        yield
-        candidates = np.log2(problem.structure.states[self._query]).sum()
-        for number in itertools.count(1):
-            turn = min(_FIRST_TURN * 3**number, max(effort.left / 2, _FIRST_TURN))
-            if candidates < math.log2(2 * turn / min(self._sum_seconds, 1e9)):
-                yield from self._enumerate()
-            yield self._relax(turn)
-            if self._plan is None and 3**number * _FIRST_TURN > 1e-8 * self._memory:
+        for number in itertools.count():
+            turn = min(_FIRST_TURN * 3**number, max(self._effort.left / 2, _FIRST_TURN))
+            yield from self._search_beam(turn)
+            if self.state is None:
+                return
+            if self._plan is None and _FIRST_TURN * 3**number > _SECONDS_PER_BYTE * self._memory:
                 return  # Larger tables would not fit, and no two states can be compared.
-            stop = effort.left - turn
-            while self._plan is not None and effort.left > stop:
+            stop = self._effort.left - turn / 2
+            while self._plan is not None and self._effort.left > stop:
                 yield self._improve_block(turn / 16)
 
-    def _relax(self, seconds: float) -> None:
+    def _search_beam(self, seconds: float) -> Iterator[None]:
         share = (self.bound - self.value) / max(self._query.sum(), 1)
         softness = max(float(np.fmin(share, 0.3)), 1e-3)
-        bound, state, is_exact = relax(
-            self._problem, self._query, softness, seconds, self._memory, self._effort
+        floor = float(np.fmax(self.value, -np.inf))
+        found = candidates(
+            self._problem, self._query, floor, softness, seconds, self._memory, self._effort
         )
-        if is_exact:
-            self.state, self.value, self.bound = state, bound, bound
+        is_first, is_lower = self.state is None, found.bound_from(0) < self.bound
+        self.bound = min(self.bound, found.bound_from(0))
+        if self.bound == -np.inf:
             return
-        if self.bound == math.inf:
-            self._plan_the_sum(state)
-        is_lower, self.bound = bound < self.bound, min(self.bound, bound)
-        if self._plan is not None:
+        if found.is_exact and len(found.states):
+            self.state, self.value = found.states[0], float(found.bounds[0])
+            self.bound = self.value
+            yield
+        if is_first:
+            self._plan_the_sum()
+        if self._plan is None:
+            if is_lower:
+                self._find_feasible(found.states[0] if len(found.states) else None)
+            yield
+            return
+        stop = self._effort.left - seconds
+        for number, state in enumerate(found.states):
             self._offer(state)
-        elif is_lower or self.state is None:
-            with contextlib.suppress(ConvergenceError):
-                self._find_feasible(state)
+            self.bound = min(self.bound, float(np.fmax(self.value, found.bound_from(number + 1))))
+            yield
+            if self._effort.left < stop or found.bounds[number] <= self.value:
+                break
+        if self.state is None:
+            self._find_feasible(None)
+        yield
 
-    def _plan_the_sum(self, state: JointState) -> None:
+    def _plan_the_sum(self) -> None:
         """Every state of the query leaves a sum of the same structure."""
-        given = restrict(self._problem.structure, self._given(state, self._query))
-        self._effort.spend(4 * blocks.seconds_to_plan(self._problem))
+        problem = self._problem
+        given = restrict(problem.structure, self._given(np.zeros_like(problem.starts), self._query))
+        self._effort.spend(costs.seconds_to_seek_a_tree(problem))
         with contextlib.suppress(TooWideError):
             plan = plan_for(given.structure, self._memory)
-            seconds = 3 * blocks.seconds_to_run(plan) + blocks.seconds_to_read(self._problem)
+            seconds = 3 * costs.seconds_to_run(plan) + costs.seconds_to_read(problem)
             if not self._effort.is_timed or seconds < max(self._effort.left, 1):
                 self._plan, self._sum_seconds = plan, seconds
 
-    def _find_feasible(self, guide: JointState | None = None) -> bool:
+    def _find_feasible(self, guide: JointState | None) -> None:
         problem = self._problem
-        scores = None if guide is None else 1.0 * problem.agreeing(problem.whole(guide))
-        state = feasible_state(problem.structure, problem.log_weights, self._effort, scores)
+        scores = None if guide is None else 1.0 * self._given(guide, self._query)
+        try:
+            state = feasible_state(problem.structure, problem.log_weights, self._effort, scores)
+        except ConvergenceError:
+            if self.state is None:
+                raise
+            return
         if state is not None and self._plan is not None:
             self._offer(state)
-        elif state is not None:
+        else:
             self.state = state
-        return state is not None
-
-    def _enumerate(self) -> Iterator[None]:
-        state = np.zeros(len(self._query), int)
-        for chosen in np.ndindex(*self._problem.structure.states[self._query]):
-            state[self._query] = chosen
-            yield self._offer(state.copy())
-        self.bound = self.value
-        yield
 
     def _improve_block(self, seconds: float) -> None:
         """Free some neighbours in the query: more of them for as long as that stays exact."""
@@ -133,12 +140,13 @@ class _Search:
         held = self._query.copy()
         held[near[self._query[near]][: math.ceil(self._block_size)]] = False
         block = problem.keep(self._given(state, held))
-        self._effort.spend(2 * blocks.seconds_to_read(problem))
+        self._effort.spend(2 * costs.seconds_to_read(problem))
         free = np.isin(block.variables, problem.variables[self._query])
-        _, found, is_exact = relax(block, free, 0.1, seconds, self._memory, self._effort)
-        size = self._block_size * (1.5 if is_exact else 0.8)
+        found = candidates(block, free, self.value, 0.1, seconds, self._memory, self._effort)
+        size = self._block_size * (1.5 if found.is_exact else 0.8)
         self._block_size = min(max(size, 2), self._query.sum())
-        self._offer(problem.own(block.whole(found)))
+        for state in found.states[:_TRIED_IN_A_BLOCK]:
+            self._offer(problem.own(block.whole(state)))
 
     def _offer(self, state: JointState) -> None:
         assert self._plan is not None

@@ -115,11 +115,12 @@ class Problem:
     def largest(self, scores: PerState) -> Float[np.ndarray, " variable"]:
         return np.maximum.reduceat(scores, self.starts)
 
-    def ranks(self, scores: PerState) -> Int[np.ndarray, " state"]:
-        """Each state's place among those of its variable, from 0 for the highest score."""
-        ranks = np.empty(len(scores), int)
-        ranks[np.lexsort((-scores, self.owner))] = np.arange(len(scores)) - self.starts[self.owner]
-        return ranks
+    def best(self, scores: PerState) -> JointState:
+        """Each variable's first state of the highest score."""
+        places = np.where(
+            scores == self.largest(scores)[self.owner], np.arange(len(scores)), len(scores)
+        )
+        return np.minimum.reduceat(places, self.starts) - self.starts
 
     def centred(self) -> "Problem":
         """The same, less a constant, so that the largest entry of each table is 0."""

@@ -1,9 +1,9 @@
 """The most probable state of a model that is too wide, or too slow, for a junction tree.
 
-Four methods take turns, each for twice as long as in the round before. The dual of the linear
-relaxation and weighted mini-buckets lower the bound and suggest states. Annealing and exact
-maximisation over blocks improve the state. States that the bound shows to be worse than the best
-one found are ruled out, and what is left often fits in a junction tree.
+Four methods take turns, which grow longer in each round, and fastest for those that paid. The dual
+of the linear relaxation and a beam search on mini-buckets lower the bound and suggest states.
+Annealing and exact maximisation over blocks improve the state. States that the bound shows to be
+worse than the best one found are ruled out, and what is left often fits in a junction tree.
 """
 
 import contextlib
@@ -19,19 +19,20 @@ from jaxpot.elimination.feasible import feasible_state
 from jaxpot.elimination.junction.passes import max_product
 from jaxpot.elimination.junction.plan import plan_for, plan_of
 from jaxpot.elimination.junction.tree import TooWideError, check_memory, junction_tree
-from jaxpot.elimination.modes import blocks
+from jaxpot.elimination.modes import blocks, costs
 from jaxpot.elimination.modes.annealing import Annealer
 from jaxpot.elimination.modes.dual import Dual, short_loops
 from jaxpot.elimination.modes.problem import ROUNDING, Answer, JointState, PerState, Problem
-from jaxpot.elimination.modes.relaxation import relax
+from jaxpot.elimination.modes.relaxation import candidates
 from jaxpot.inference.status import ConvergenceError
 from jaxpot.regions.clusters import neighbours
 
 _FIRST_TURN, _QUICK = 0.25, 1.0  # In seconds.
-_TEMPERATURES = 8
-_REPLICAS = 16
+_TEMPERATURES, _MOST_SWEEPS = 8, 1000
+_REPLICAS, _FEWEST_SWEEPS = 16, 60
+_FEW_STATES = 4
 _BLOCK_TABLE = 2**14
-_LARGEST_BLOCK = 2000
+_BLOCK_SIZE = 2000
 
 
 def best_states(
@@ -47,8 +48,8 @@ def best_states(
     if clusters is None:
         with contextlib.suppress(TooWideError):
             plan = plan_for(problem.structure, memory)
-            cost = blocks.seconds_to_run(plan)
-        effort.spend(4 * blocks.seconds_to_plan(problem))
+            cost = costs.seconds_to_run(plan)
+        effort.spend(costs.seconds_to_seek_a_tree(problem))
     if effort.is_timed and cost > max(effort.left, _QUICK):
         plan = None
     if plan is None or cost > _QUICK:
@@ -96,7 +97,7 @@ class _Search:
         self._effort, self._memory, self._clusters = effort, memory, clusters
         self._random = np.random.default_rng(0)
         self._table = int(min(_BLOCK_TABLE, max(memory / 2**10, 2)))
-        self._states_when_too_wide = len(problem.states)
+        self._states_when_too_wide, self._round = len(problem.states), 0
 
     def answers(self) -> Iterator[Answer]:
         """The best answer after each step, until it is proved or the effort is spent."""
@@ -112,16 +113,18 @@ class _Search:
         return gap if gap > 4 * ROUNDING * abs(self._value) else 0.0
 
     def _steps(self) -> Iterator[None]:
-        for number in itertools.count():
-            turn = min(_FIRST_TURN * 2**number, max(self._effort.left / 4, _FIRST_TURN))
-            yield from self._descend(turn, with_loops=number > 0)
-            yield self._finish(4 * turn)
-            yield from self._anneal(turn)
-            yield from self._improve_blocks(turn)
-            if number:
-                yield self._relax(turn)
+        methods = self._descend, self._anneal, self._improve_blocks, self._search_beam
+        first = min(20 * costs.seconds_to_read(self._problem), self._effort.left / 4)
+        turns = [max(first, _FIRST_TURN)] * len(methods)
+        for self._round in itertools.count():
+            for number, method in enumerate(methods):
+                value, gap = self._value, self._gap
+                yield from method(min(turns[number], max(0.6 * self._effort.left, _FIRST_TURN)))
+                has_paid = self._value > value + 1e-6 * gap or self._gap < 0.95 * gap
+                # Mini-buckets pay only once they are large enough.
+                turns[number] *= 4 if method == self._search_beam else 2 if has_paid else 1.2
 
-    def _descend(self, seconds: float, with_loops: bool) -> Iterator[None]:
+    def _descend(self, seconds: float) -> Iterator[None]:
         """Lower the dual at falling temperatures, decode it, and rule states out."""
         # No table has a positive entry, so one that is below the best total is in no better state.
         weights = self._problem.log_weights
@@ -131,46 +134,53 @@ class _Search:
         if self._clusters is not None:
             clusters = self._problem.own_rows(self._clusters)
         else:
-            clusters = short_loops(self._problem, seconds, self._memory) if with_loops else []
+            clusters = short_loops(self._problem, seconds, self._memory) if self._round else []
         dual, temperature = Dual(self._problem, clusters), math.inf
         self._effort.spend(dual.seconds_to_build)
-        for phase in range(_TEMPERATURES):
+        phases = int(np.clip(seconds / dual.seconds / 4, 2, _TEMPERATURES))
+        for phases_left in reversed(range(phases)):
             regions = sum(map(len, dual.problem.structure.scopes)) + len(dual.problem.variables)
             temperature = min(temperature / 2.5, self._gap / regions)
-            sweeps = math.ceil(seconds / _TEMPERATURES / dual.seconds)
-            for sweep in range(min(sweeps, 1000) + 1):
-                dual.sweep(temperature if sweep < min(sweeps, 1000) else 0)
-                self._effort.spend(dual.seconds)
+            for _ in range(min(int(seconds / phases / dual.seconds), _MOST_SWEEPS)):
+                if self._effort.left > dual.seconds:
+                    dual.sweep(temperature)
+                    self._effort.spend(dual.seconds)
+            dual.sweep(0)
+            self._effort.spend(dual.seconds)
             bound, losses = dual.problem.upper_bound() + margin, dual.problem.losses()
-            self._effort.spend(blocks.seconds_to_read(dual.problem))
+            self._effort.spend(costs.seconds_to_read(dual.problem))
             self._bound = min(self._bound, bound)
-            yield self._decode(-losses, seconds, thoroughly=phase % 4 == 3)
+            yield self._offer(self._problem.best(-losses))
+            if phases_left % 4 == 0:
+                yield from self._decode(losses, seconds)
             possible = (bound - losses >= self._value) | self._agreeing(self._state)
-            if possible.mean() < 0.8 or (phase == _TEMPERATURES - 1 and not possible.all()):
+            if possible.mean() < 0.8 or (not phases_left and possible.mean() < 0.99):
                 self._keep(possible)
                 yield
-                dual = Dual(dual.problem.keep(possible))
-                self._effort.spend(dual.seconds_to_build)
+                if phases_left:
+                    dual = Dual(dual.problem.keep(possible))
+                    self._effort.spend(dual.seconds_to_build)
+        yield self._finish(4 * seconds)
 
-    def _decode(self, scores: PerState, seconds: float, thoroughly: bool) -> None:
-        problem = self._problem
-        ranks = problem.ranks(scores)
-        self._offer(state := np.flatnonzero(ranks == 0) - problem.starts)
-        if not thoroughly:
-            return
-        if problem.value(state) == -np.inf:
-            attempt = Effort(None, seconds / 4)
-            with contextlib.suppress(ConvergenceError):
-                self._offer(feasible_state(problem.structure, problem.log_weights, attempt, scores))
-            self._effort.spend(attempt.total - attempt.left)
-        self._improve(ranks == 0)
+    def _decode(self, losses: PerState, seconds: float) -> Iterator[None]:
+        """Maximise over the states that the dual likes best, and then over more of them."""
+        problem, attempt = self._problem, Effort(None, seconds / 8)
+        with contextlib.suppress(ConvergenceError):
+            self._offer(feasible_state(problem.structure, problem.log_weights, attempt, -losses))
+        self._effort.spend(attempt.total - attempt.left)
+        is_best, stop = self._agreeing(problem.best(-losses)), self._effort.left - seconds / 4
+        for loss in np.quantile(losses[~is_best], [0.03, 0.15, 0.4], method="lower"):
+            yield self._improve(is_best | (losses <= loss))
+            if self._effort.left < stop:
+                return
 
     def _finish(self, seconds: float) -> None:
         """Solve what is left exactly, if it has shrunk enough."""
         problem = self._problem
-        if len(problem.states) > 0.9 * self._states_when_too_wide:
+        is_small = costs.seconds_to_plan(problem) < seconds
+        if not is_small or len(problem.states) > 0.9 * self._states_when_too_wide:
             return
-        self._effort.spend(4 * blocks.seconds_to_plan(problem))
+        self._effort.spend(costs.seconds_to_seek_a_tree(problem))
         try:
             tree = junction_tree(problem.structure, min(self._memory, 1e9 * seconds))
         except TooWideError:
@@ -182,22 +192,24 @@ class _Search:
     def _anneal(self, seconds: float) -> Iterator[None]:
         """Cool some states, and cross each exactly with the best."""
         problem, annealer = self._problem, Annealer(self._problem)
-        self._effort.spend(5 * blocks.seconds_to_read(problem) + annealer.seconds(50))
+        self._effort.spend(3 * costs.seconds_to_read(problem) + annealer.seconds(30))
         changes = np.abs(annealer.scores(self._state))
-        changes = changes[changes > 1e-6 * self._gap / len(changes)]
-        sweeps = int(0.7 * seconds / annealer.seconds(_REPLICAS))
-        if not len(changes) or sweeps < 10:
+        if not len(changes := changes[changes > 1e-6 * self._gap / len(changes)]):
             return
-        replicas = np.repeat(self._state[:, None], _REPLICAS, axis=1)
+        count = _REPLICAS
+        while count > 1 and _FEWEST_SWEEPS * annealer.seconds(count) > seconds:
+            count //= 2
+        replicas = np.repeat(self._state[:, None], count, axis=1)
         coldest, hottest = np.quantile(changes, [0.05, 0.5]) * [0.2, 0.5]
+        sweeps = int(0.7 * min(seconds, max(self._effort.left, 0)) / annealer.seconds(count))
         for temperature in [*np.geomspace(hottest, coldest, sweeps), 0, 0]:
             annealer.sweep(replicas, temperature, self._random)
-            self._effort.spend(annealer.seconds(_REPLICAS))
+            self._effort.spend(annealer.seconds(count))
             if self._effort.left <= 0:
                 break
         stop = self._effort.left - 0.3 * seconds
         for state in sorted(replicas.T, key=problem.value, reverse=True):
-            self._offer(state)
+            yield self._offer(state)
             yield self._improve(self._agreeing(state))
             if self._effort.left < stop:
                 return
@@ -206,26 +218,27 @@ class _Search:
         problem, random, stop = self._problem, self._random, self._effort.left - seconds
         edges, count = neighbours(problem.structure), problem.structure.variables
         while self._effort.left > stop:
-            size = math.ceil(min(count, _LARGEST_BLOCK) * 8 ** -random.random())
+            size = math.ceil(min(count, _BLOCK_SIZE + count // 20) * 8 ** -random.random())
             free = np.zeros(count, bool)
             free[blocks.ball(edges, int(random.integers(count)), size, random)] = True
             possible = free[problem.owner]
-            if problem.structure.states.max() > 4 and random.random() < 0.7:
-                # Many variables with few states each: those in one state, or in the best few.
-                label = problem.states == random.choice(problem.states)
-                possible &= label | (problem.ranks(random.random(len(possible))) == 0) * (
-                    random.random() < 0.3
-                )
+            if problem.structure.states.max() > _FEW_STATES and random.random() < 0.7:
+                # Far more variables fit if each may only stay, or move to one label.
+                possible &= problem.states == random.choice(problem.states[possible])
             yield self._improve(possible)
 
-    def _relax(self, seconds: float) -> None:
+    def _search_beam(self, seconds: float) -> Iterator[None]:
         problem, every = self._problem, np.ones(self._problem.structure.variables, bool)
-        if 8 * blocks.seconds_to_plan(problem) < self._effort.left:
-            softness = self._gap / len(every)
-            bound, state, _ = relax(problem, every, softness, seconds, self._memory, self._effort)
-            self._bound = min(self._bound, bound + ROUNDING * abs(self._value))
-            self._offer(state)
-            self._improve(self._agreeing(state))
+        if not self._round or 8 * costs.seconds_to_plan(problem) > self._effort.left:
+            return
+        softness, margin = self._gap / len(every), ROUNDING * abs(self._value)
+        found = candidates(
+            problem, every, self._value, softness, seconds, self._memory, self._effort
+        )
+        self._bound = min(self._bound, found.bound_from(0) + margin)
+        for state in found.states[:1]:
+            yield self._offer(state)
+        yield
 
     def _improve(self, possible: np.ndarray) -> None:
         self._offer(
@@ -237,13 +250,13 @@ class _Search:
     def _offer(self, state: JointState | None) -> None:
         if state is not None and (value := self._problem.value(state)) >= self._value:
             self._state, self._value = state, value
-        self._effort.spend(blocks.seconds_to_read(self._problem) / 10)
+        self._effort.spend(costs.seconds_to_read(self._problem) / 10)
 
     def _agreeing(self, state: JointState) -> np.ndarray:
         return self._problem.agreeing(self._problem.whole(state))
 
     def _keep(self, possible: np.ndarray) -> None:
-        self._effort.spend(blocks.seconds_to_read(self._problem))
+        self._effort.spend(costs.seconds_to_read(self._problem))
         whole, self._problem = self._problem.whole(self._state), self._problem.keep(possible)
         self._state = self._problem.own(whole)
         if not len(self._state):
