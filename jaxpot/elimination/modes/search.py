@@ -95,6 +95,8 @@ class _Search:
         self._offset = problem.upper_bound()
         self._state, self._value, self._bound = first, self._problem.value(first), 0.0
         self._effort, self._memory, self._clusters = effort, memory, clusters
+        # The tables as the dual left them, and the most by which rounding has changed their sum.
+        self._relaxed, self._margin = self._problem, 0.0
         self._random = np.random.default_rng(0)
         self._table = int(min(_BLOCK_TABLE, max(memory / 2**10, 2)))
         self._states_when_too_wide, self._round = len(problem.states), 0
@@ -119,10 +121,10 @@ class _Search:
         for self._round in itertools.count():
             for number, method in enumerate(methods):
                 value, gap = self._value, self._gap
-                yield from method(min(turns[number], max(0.6 * self._effort.left, _FIRST_TURN)))
+                yield from method(min(turns[number], max(self._effort.left / 2, _FIRST_TURN)))
                 has_paid = self._value > value + 1e-6 * gap or self._gap < 0.95 * gap
                 # Mini-buckets pay only once they are large enough.
-                turns[number] *= 4 if method == self._search_beam else 2 if has_paid else 1.2
+                turns[number] *= 3.3 if method == self._search_beam else 2 if has_paid else 1.5
 
     def _descend(self, seconds: float) -> Iterator[None]:
         """Lower the dual at falling temperatures, decode it, and rule states out."""
@@ -130,7 +132,7 @@ class _Search:
         weights = self._problem.log_weights
         weights = np.where(weights < self._value * (1 + ROUNDING), -np.inf, weights)
         self._problem = dataclasses.replace(self._problem, log_weights=weights)
-        margin = ROUNDING * abs(self._value)
+        self._margin = ROUNDING * abs(self._value)
         if self._clusters is not None:
             clusters = self._problem.own_rows(self._clusters)
         else:
@@ -147,18 +149,19 @@ class _Search:
                     self._effort.spend(dual.seconds)
             dual.sweep(0)
             self._effort.spend(dual.seconds)
-            bound, losses = dual.problem.upper_bound() + margin, dual.problem.losses()
+            self._relaxed = dual.problem
+            bound, losses = dual.problem.upper_bound() + self._margin, dual.problem.losses()
             self._effort.spend(costs.seconds_to_read(dual.problem))
             self._bound = min(self._bound, bound)
             yield self._offer(self._problem.best(-losses))
             if phases_left % 4 == 0:
                 yield from self._decode(losses, seconds)
             possible = (bound - losses >= self._value) | self._agreeing(self._state)
-            if possible.mean() < 0.8 or (not phases_left and possible.mean() < 0.99):
-                self._keep(possible)
-                yield
+            if possible.mean() < (0.8 if phases_left else 0.99):
+                yield self._keep(possible)
+                self._relaxed = dual.problem.keep(possible)
                 if phases_left:
-                    dual = Dual(dual.problem.keep(possible))
+                    dual = Dual(self._relaxed)
                     self._effort.spend(dual.seconds_to_build)
         yield self._finish(4 * seconds)
 
@@ -193,16 +196,22 @@ class _Search:
         """Cool some states, and cross each exactly with the best."""
         problem, annealer = self._problem, Annealer(self._problem)
         self._effort.spend(3 * costs.seconds_to_read(problem) + annealer.seconds(30))
+        # The temperatures follow the least that it costs each variable to change its state.
         changes = np.abs(annealer.scores(self._state))
-        if not len(changes := changes[changes > 1e-6 * self._gap / len(changes)]):
+        barriers = -problem.largest(
+            np.where(changes > 1e-6 * self._gap / len(changes), -changes, -np.inf)
+        )
+        if not len(barriers := barriers[barriers < np.inf]):
             return
         count = _REPLICAS
         while count > 1 and _FEWEST_SWEEPS * annealer.seconds(count) > seconds:
             count //= 2
         replicas = np.repeat(self._state[:, None], count, axis=1)
-        coldest, hottest = np.quantile(changes, [0.05, 0.5]) * [0.2, 0.5]
+        coldest, hottest = np.quantile(barriers, [0.05, 0.5]) * [0.2, 0.5]
         sweeps = int(0.7 * min(seconds, max(self._effort.left, 0)) / annealer.seconds(count))
-        for temperature in [*np.geomspace(hottest, coldest, sweeps), 0, 0]:
+        # Most sweeps are warm, where the largest terms are settled.
+        cooling = np.linspace(0, 1, sweeps) ** 2
+        for temperature in [*hottest * (coldest / hottest) ** cooling, 0, 0]:
             annealer.sweep(replicas, temperature, self._random)
             self._effort.spend(annealer.seconds(count))
             if self._effort.left <= 0:
@@ -228,14 +237,14 @@ class _Search:
             yield self._improve(possible)
 
     def _search_beam(self, seconds: float) -> Iterator[None]:
-        problem, every = self._problem, np.ones(self._problem.structure.variables, bool)
+        problem, every = self._relaxed, np.ones(self._problem.structure.variables, bool)
         if not self._round or 8 * costs.seconds_to_plan(problem) > self._effort.left:
             return
-        softness, margin = self._gap / len(every), ROUNDING * abs(self._value)
+        softness = self._gap / len(every)
         found = candidates(
             problem, every, self._value, softness, seconds, self._memory, self._effort
         )
-        self._bound = min(self._bound, found.bound_from(0) + margin)
+        self._bound = min(self._bound, found.bound_from(0) + self._margin)
         for state in found.states[:1]:
             yield self._offer(state)
         yield
