@@ -191,7 +191,7 @@ def _marginals(
     model: Any, settings: dict[str, Any], options: argparse.Namespace
 ) -> tuple[dict[str, Any], str]:
     """The fields that every JSON object has, and a line on how they were found."""
-    from jaxpot.elimination.automatic import is_impossible
+    from jaxpot.elimination.ladder.diffusion import is_impossible
     from jaxpot.inference.status import Status, error_of
 
     solution = jp.infer(model, **settings, max_steps=options.max_steps, throw=False)

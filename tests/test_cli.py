@@ -97,7 +97,7 @@ def test_a_failure_of_another_kind_is_named(run, monkeypatch, name, cause):
     def failing(*model, **options):
         return dataclasses.replace(jp.solve(*model, **options), status=np.int32(jp.Status[name]))
 
-    monkeypatch.setattr("jaxpot.elimination.automatic.solve", failing)
+    monkeypatch.setattr("jaxpot.elimination.ladder.diffusion.solve", failing)
     status, out, err = run("loop.uai --clusters bethe --json")
     assert (status, json.loads(out)["status"]) == (1, name) and cause in err
     with pytest.raises(jp.ConvergenceError, match=f"{cause}.* other clusters"):

@@ -1,37 +1,26 @@
-"""`infer`: simplify a model, be exact where that fits, and otherwise call `solve`."""
+"""`infer`: simplify a model, be exact where that fits, and otherwise climb the ladder."""
 
-import dataclasses
 import itertools
 import warnings
-from collections.abc import Iterator
-from typing import Any, Literal
+from collections.abc import Callable
 
-import jax
 import numpy as np
 
 from jaxpot.checks import count
 from jaxpot.elimination import flat
-from jaxpot.elimination.junction.constant_axes import LazyList, Narrowed
-from jaxpot.elimination.junction.passes import entropy, sum_product
-from jaxpot.elimination.junction.plan import MEMORY, plan_for
-from jaxpot.elimination.junction.tree import TooWideError
-from jaxpot.elimination.mini_buckets import Budget
-from jaxpot.elimination.simplify import Reduced, simplify
+from jaxpot.elimination.effort import Effort
+from jaxpot.elimination.junction.plan import MEMORY
+from jaxpot.elimination.junction.tree import check_memory
+from jaxpot.elimination.ladder.climb import Ladder
+from jaxpot.elimination.ladder.diffusion import Choice, Diffusion, is_impossible
+from jaxpot.elimination.ladder.simplified import Simplified, impossible, with_fields
+from jaxpot.elimination.simplify import simplify
 from jaxpot.inference.inputs import check_setting
 from jaxpot.inference.solution import Solution
-from jaxpot.inference.solving import solve
 from jaxpot.inference.status import ConvergenceError, Status, error_of
 from jaxpot.models.model import Model, check_model
-from jaxpot.regions.clusters import ClusterRule, Clusters
-from jaxpot.regions.graph import RegionGraph
+from jaxpot.progress import bar
 from jaxpot.regions.structure import Structure
-
-Choice = Literal["bethe"] | Clusters | ClusterRule | None
-
-BUDGET = 2**12
-_SMALLEST_BUDGET = 64
-_ENTRIES_IN_ALL = 2**23
-_LEAST_SWEEPS_PER_ATTEMPT = 666
 
 # The messages of `solve` for these advise float64 and `starts`, which are no choices here.
 FAILURES = {
@@ -44,56 +33,64 @@ FAILURES = {
         " it is not the right one. Raise max_steps, or choose other clusters"
     ),
 }
+_QUICK = 1.0  # An exact answer that takes fewer seconds needs no cheaper one before it.
 
 
 def infer(
     model: Model,
     clusters: Choice = None,
     *,
+    seconds: float | None = None,
     memory: float = MEMORY,
     tol: float | None = None,
     max_steps: int = 2000,
     throw: bool = True,
+    on_answer: Callable[[Solution], object] | None = None,
     progress: bool | None = None,
 ) -> Solution:
-    """Compute ln Z and the marginals of a model with its evidence, by the best method that fits.
+    """Compute ln Z and the marginals of a model with its evidence, and say how wrong they can be.
 
-    The model is first simplified by its evidence and its zeros. If a junction tree then needs at
-    most `memory` bytes, the result is exact. Otherwise it is that of `solve` on `budget` clusters,
-    and its field `exact` is false. Giving `clusters`, as for `RegionGraph`, always runs `solve`
-    on those. `tol`, `max_steps`, `throw` and `progress` are as for `solve`.
+    Where a junction tree fits, the result is exact. Otherwise a cheap answer is improved by
+    weighted mini-buckets, cutset conditioning, sampling and generalised belief propagation, as each
+    pays. The result's `bounds` on ln Z are certain, `exact` says whether they meet, and `method`
+    where the estimate came from. It holds NumPy arrays in float64, whatever JAX's configuration.
 
-    Under a budget, clusters that do not converge give way to those of another order, and then to
-    smaller ones and to belief propagation. The field `method` names those that gave the result,
-    and there is a warning if they are not of the budget that was asked for.
-
-    The result holds NumPy arrays, computed in float64 whatever the configuration of JAX.
+    Args:
+        model: a `Model`.
+        clusters: as for `RegionGraph`. If given, the estimate is that of `solve` on those. Under a
+            `budget`, clusters that do not converge give way to those of another order, and then,
+            with a warning, to smaller ones and to belief propagation.
+        seconds: how long to go on. By default the work is fixed, so that the answer repeats, and
+            takes up to about 30 s. With `clusters`, it limits the work on the bounds alone.
+        memory: the most bytes for the tables of a junction tree or of mini-buckets.
+        tol: as for `solve`.
+        max_steps: as for `solve`.
+        throw: whether Z = 0 raises, and likewise `clusters` that do not converge.
+        on_answer: called with each better answer, the last included.
+        progress: whether a long call shows a bar; by default on a terminal.
 
     >>> model = jp.Model(*jp.ising(jp.lattice((3, 3)), 0.4, 0.1), evidence={0: 1})
     >>> solution = jp.infer(model)
     >>> print(solution.exact, solution.marginals[0], f"{solution.marginals[4, 0]:.4f}")
     True [0. 1.] 0.5150
     """
-    structure = structure_of(model)
-    max_steps = count(max_steps, "max_steps", least=0)
+    effort, structure = Effort(seconds), structure_of(model)
+    diffusion = Diffusion(tol, count(max_steps, "max_steps", least=0), progress)
     check_setting("tol", 0 if tol is None else tol)
+    check_memory(memory)
     flat.check_marginals_fit(structure)
     reduced = simplify(structure, model.energies, model.evidence)
     if reduced is None:
-        solution = _impossible(model, structure)
+        solution = impossible(model, structure)
+    elif clusters is None:
+        solution = _climb(Simplified(model, reduced), memory, effort, diffusion, on_answer)
     else:
-        solution = _by_junction_tree(model, reduced, memory, progress) if clusters is None else None
-        if solution is None:
-            solution = _by_solve(model, reduced, clusters, tol, max_steps, progress)
-    if solution.converged or not throw:
-        return solution
-    status = Status(int(solution.status))
-    raise ConvergenceError(FAILURES[status]) if status in FAILURES else error_of(status)
-
-
-def is_impossible(solution: Solution) -> bool:
-    """Whether Z = 0 was proved. A diffusion that has overflowed may give ln Z = -inf too."""
-    return bool(solution.log_partition == -np.inf and solution.steps == 0)
+        problem = Simplified(model, reduced)
+        solution = _bounded(diffusion.on_clusters(problem, clusters), problem, memory, effort)
+    _report(solution, throw)
+    if on_answer is not None and not is_impossible(solution):
+        on_answer(solution)
+    return solution
 
 
 def structure_of(model: Model) -> Structure:
@@ -101,115 +98,65 @@ def structure_of(model: Model) -> Structure:
     return Structure(model.scopes, model.states)
 
 
-def default_clusters(structure: Structure) -> Budget | Literal["bethe"]:
-    """A large model gets smaller clusters, which bounds the time and memory of a sweep."""
-    joins = sum(len(scopes) * max(scopes.shape[1] - 1, 0) for scopes in structure.scopes)
-    entries = min(BUDGET, _ENTRIES_IN_ALL // max(joins, 1))
-    return Budget(entries) if entries >= _SMALLEST_BUDGET else "bethe"
-
-
-def _attempts(structure: Structure, rule: Any, max_steps: int) -> Iterator[tuple[Any, Any, int]]:
-    """Rules to try in turn, each with its clusters and its sweeps.
-
-    Where `solve` does not converge soon on one set of clusters, it often does on another.
-    """
-    if not isinstance(rule, Budget):
-        yield rule, rule, max_steps
-        return
-    share = max(max_steps // 3, min(max_steps, _LEAST_SWEEPS_PER_ATTEMPT))
-    for candidate in itertools.islice(rule.candidates(structure), 2):
-        yield rule, candidate, share
-    if (smaller := rule.entries // 16) >= _SMALLEST_BUDGET:
-        yield Budget(smaller), Budget(smaller), share
-    yield "bethe", "bethe", max_steps
-
-
-def _describe(rule: Any) -> str:
-    if isinstance(rule, Budget):
-        return f"clusters of at most {rule.entries} entries"
-    return "belief propagation" if isinstance(rule, str) else "the given clusters"
-
-
-def _impossible(model: Model, structure: Structure) -> Solution:
-    zeros = np.zeros(flat.size(structure))
-    return flat.solution(np, structure, model.energies, 1.0, 0.0, 0.0, zeros, Status.IMPOSSIBLE)
-
-
-def _by_junction_tree(
-    model: Model, reduced: Reduced, memory: float, progress: bool | None
-) -> Solution | None:
-    narrowed, log_weights = None, reduced.log_weights
-    try:
-        plan = plan_for(reduced.structure, memory)
-    except TooWideError:
-        narrowed = Narrowed(reduced.structure, log_weights)
-        if len(narrowed.entries) == len(log_weights):
-            return None
-        try:
-            plan, log_weights = plan_for(narrowed.structure, memory), narrowed.log_weights
-        except TooWideError:
-            return None
-    found = sum_product(plan, log_weights[:, None], progress=progress)
-    log_partition, marginals = (part[..., 0] for part in found)
-    if log_partition == -np.inf:
-        return _impossible(model, reduced.whole)
-    numbers = log_partition, entropy(log_partition, marginals, log_weights)
-    whole = reduced.whole_marginals(narrowed.widen(marginals) if narrowed else marginals)
-    solution = flat.solution(
-        np, reduced.whole, model.energies, 1.0, *numbers, whole, Status.CONVERGED
-    )
-    if narrowed is None:
-        return solution
-
-    def factor_marginals() -> list[np.ndarray]:
-        joint = narrowed.joint(plan, float(log_partition), marginals)
-        return flat.shaped_like(model.energies, reduced.whole_marginals(joint))
-
-    # The constructor of a module would read the list.
-    object.__setattr__(solution, "factor_marginals", LazyList(factor_marginals))
-    return solution
-
-
-def _by_solve(
-    model: Model,
-    reduced: Reduced,
-    clusters: Choice,
-    tol: float | None,
-    max_steps: int,
-    progress: bool | None,
+def _climb(
+    problem: Simplified,
+    memory: float,
+    effort: Effort,
+    diffusion: Diffusion,
+    on_answer: Callable[[Solution], object] | None,
 ) -> Solution:
-    asked = default_clusters(reduced.structure) if clusters is None else clusters
-    attempts = []
-    with jax.enable_x64(True):
-        for rule, choice, steps in _attempts(reduced.structure, asked, max_steps):
-            graph = RegionGraph(reduced.structure.scopes, reduced.structure.states, choice)
-            found = solve(
-                graph, reduced.energies, tol=tol, max_steps=steps, throw=False, progress=progress
-            )
-            found = dataclasses.replace(
-                found, flux=None, potential=None, tolerance=None, method=_describe(rule)
-            )
-            attempts.append(jax.device_get(found))
-            if is_impossible(attempts[-1]):
-                return _impossible(model, reduced.whole)
-            if attempts[-1].converged:
-                break
-    found = attempts[-1] if attempts[-1].converged else attempts[0]
-    if found.method != attempts[0].method:
-        method = f"{found.method}, after no convergence on {attempts[0].method}"
-        warnings.warn(f"the result comes from {method}", stacklevel=3)
-        found = dataclasses.replace(found, method=method)
-    states = found.marginals[flat.has_state(reduced.structure)]
-    whole = reduced.whole_marginals(
-        np.concatenate([*map(np.ravel, found.factor_marginals), states])
-    )
-    logs = np.full(flat.size(reduced.whole), -np.inf)
-    kept = reduced.restriction.entries[len(reduced.log_weights) - len(states) :]
-    logs[kept] = found.log_marginals[flat.has_state(reduced.structure)]
-    logs = logs[flat.table_starts(reduced.whole)[-1] :]
-    return dataclasses.replace(
-        found,
-        log_marginals=flat.padded_logs(np, reduced.whole, logs),
-        marginals=flat.padded_states(reduced.whole, whole),
-        factor_marginals=flat.shaped_like(model.energies, whole),
-    )
+    tree, progress = problem.junction_tree(memory), diffusion.progress
+    if tree is None and problem.has_zeros:
+        model, whole = problem.model, problem.reduced.whole
+        if (probed := simplify(whole, model.energies, model.evidence, effort.part(0.15))) is None:
+            return impossible(model, whole)
+        if len(probed.log_weights) < len(problem.log_weights):
+            problem = Simplified(model, probed)
+            tree = problem.junction_tree(memory)
+    if tree is not None and effort.is_timed and tree[0].cost() > max(0.8 * effort.left, 0.05):
+        tree = None
+    if tree is not None and (on_answer is None or tree[0].cost() < _QUICK):
+        return problem.by_junction_tree(*tree, progress)
+
+    ladder = Ladder(problem, memory, effort, progress)
+    rungs = ladder.first_rungs()
+    with bar(None, " s", progress) as shown:
+        for rung in rungs if tree else itertools.chain(rungs, ladder.later_rungs(diffusion)):
+            if (exact := rung()) is not None:
+                return exact
+            if on_answer is not None:
+                on_answer(ladder.findings.answer())
+            shown.update(effort.total - effort.left - shown.n)
+    return ladder.findings.answer() if tree is None else problem.by_junction_tree(*tree, progress)
+
+
+def _bounded(solution: Solution, problem: Simplified, memory: float, effort: Effort) -> Solution:
+    """A diffusion's result with cheap bounds, which are widened if they miss its estimate."""
+    if is_impossible(solution):
+        return solution
+    ladder = Ladder(problem, memory, effort, False)
+    for rung in ladder.first_rungs():
+        if (exact := rung()) is not None:
+            return exact
+    ladder.lower_bounds(effort.part(0.01))
+    lower, upper = ladder.findings.bounds
+    if solution.converged:
+        estimate = float(solution.log_partition)
+        lower, upper = min(lower, estimate), max(upper, estimate)
+    return with_fields(solution, bounds=(lower, upper))
+
+
+def _report(solution: Solution, throw: bool) -> None:
+    """Raise for a failure, and warn of an answer that rests on little."""
+    status, (lower, upper) = Status(int(solution.status)), solution.bounds or (np.nan, np.nan)
+    known = f"ln Z is between {lower:.6g} and {upper:.6g}"
+    if status == Status.IMPOSSIBLE:
+        if throw:
+            raise error_of(status)
+    elif status not in (Status.CONVERGED, Status.BOUNDS_ONLY):
+        if throw:
+            raise ConvergenceError(f"{FAILURES.get(status) or error_of(status)}. {known}")
+    elif lower == -np.inf:
+        warnings.warn("no state of positive weight was found, so Z may be 0", stacklevel=3)
+    elif status == Status.BOUNDS_ONLY:
+        warnings.warn(f"{known}, but the estimate and the marginals are guesses", stacklevel=3)

@@ -5,7 +5,7 @@ import time
 from numbers import Real
 
 # Costs are in nominal seconds: what the work takes on one core of a small cloud machine.
-FIXED_WORK = 24.0
+FIXED_WORK = 22.0
 
 
 class Effort:
@@ -18,6 +18,7 @@ class Effort:
         self.total = work if seconds is None else float(seconds)
         self._start = None if seconds is None else time.monotonic()
         self._spent = 0.0
+        self._whole: Effort | None = None
 
     @property
     def is_timed(self) -> bool:
@@ -30,3 +31,12 @@ class Effort:
     def spend(self, cost: float) -> None:
         """Count work of a predicted cost. Under a time limit, the clock counts instead."""
         self._spent += cost
+        if self._whole is not None:
+            self._whole.spend(cost)
+
+    def part(self, share: float) -> "Effort":
+        """A share of what is left. What it spends is spent here too."""
+        seconds = share * max(self.left, 0)
+        part = Effort(seconds if self.is_timed else None, seconds)
+        part._whole = self
+        return part

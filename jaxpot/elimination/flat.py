@@ -12,6 +12,7 @@ from types import ModuleType
 from typing import Any, TypeVar
 
 import numpy as np
+import scipy.sparse
 from jaxtyping import Array, Bool, Int
 
 from jaxpot.inference.solution import Solution
@@ -43,6 +44,14 @@ def strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(itertools.accumulate(shape[:0:-1], operator.mul, initial=1))[::-1]
 
 
+def open_mesh(starts: Int[np.ndarray, "factor arity"], shape: tuple[int, ...]) -> list[np.ndarray]:
+    """For each axis of some tables, its start plus its states, shaped to broadcast with them."""
+    starts = starts.T.reshape(*starts.T.shape, *[1] * len(shape))
+    return [
+        start + states for start, states in zip(starts, np.indices(shape, sparse=True), strict=True)
+    ]
+
+
 def agreeing(structure: Structure, evidence: Any) -> Any:
     """Which states the evidence allows, in NumPy or JAX."""
     variable = np.repeat(np.arange(structure.variables), structure.states)
@@ -62,6 +71,46 @@ def shaped_like(energies: Sequence[Vector], vector: Vector) -> list[Vector]:
     starts = itertools.accumulate((table.size for table in energies), initial=0)
     spans = zip(itertools.pairwise(starts), energies, strict=True)
     return [vector[start:end].reshape(table.shape) for (start, end), table in spans]
+
+
+class Selector:
+    """The entry that a joint state selects in each table, and in each variable's own part.
+
+    Attributes:
+        starts: where each table starts.
+        table_of: the table that each entry of a flat vector lies in.
+    """
+
+    def __init__(self, structure: Structure) -> None:
+        scopes = [*structure.scopes, np.arange(structure.variables)[:, None]]
+        shapes = [shape[1:] for shape in structure.table_shapes]
+        counts = list(map(len, structure.scopes))
+        sizes = np.append(np.repeat(list(map(math.prod, shapes)), counts), structure.states)
+        sizes = sizes.astype(int)
+        arities = np.repeat([group.shape[1] for group in scopes], list(map(len, scopes)))
+        steps = [
+            np.tile(np.array(strides((1, *shape))[1:], int), len(group))
+            for shape, group in zip([*shapes, (1,)], scopes, strict=True)
+        ]
+        columns = np.concatenate([group.ravel() for group in scopes])
+        self._strides = scipy.sparse.csr_array(
+            (np.concatenate(steps), columns, np.append(0, np.cumsum(arities))),
+            shape=(len(sizes), structure.variables),
+        )
+        self.starts = np.cumsum(sizes) - sizes
+        self.table_of = np.repeat(np.arange(len(sizes)), sizes)
+
+    def offsets(self, states: Int[np.ndarray, "variable count"]) -> Int[np.ndarray, "table count"]:
+        return self._strides @ states
+
+    def entries(self, states: Int[np.ndarray, "variable count"]) -> Int[np.ndarray, "table count"]:
+        entries = self.offsets(states)
+        entries += self.starts[:, None]
+        return entries
+
+    def normalised(self, vector: np.ndarray) -> np.ndarray:
+        """Each table divided by its sum, which must be positive."""
+        return vector / np.add.reduceat(vector, self.starts)[self.table_of]
 
 
 def has_state(structure: Structure) -> Bool[np.ndarray, "variable most"]:

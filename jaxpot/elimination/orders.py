@@ -63,6 +63,11 @@ def min_fill_orders(
         yield _min_fill(graph, weights[run % 2].astype(int).tolist(), ties.tolist(), late, shallow)
 
 
+def min_fill_cost(graph: PrimalGraph) -> float:
+    """The nominal seconds of one order, on a graph that is too wide for exact inference."""
+    return 1e-4 * np.count_nonzero(graph.states > 1) + 1e-5 * graph.edges.nnz
+
+
 def _min_fill(
     graph: PrimalGraph, weights: list[int], ties: list[int], late: list[bool], shallow: bool
 ) -> list[int]:

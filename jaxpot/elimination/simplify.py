@@ -9,6 +9,7 @@ import scipy.sparse
 from jaxtyping import Bool, Float, Int
 
 from jaxpot.elimination import flat
+from jaxpot.elimination.effort import Effort
 from jaxpot.models.model import equal_rows
 from jaxpot.regions.structure import Structure
 
@@ -26,7 +27,7 @@ class Domains:
         self.possible = np.ones(self.states.sum(), bool)
         self.trail: list[np.ndarray] = []
         self._variable = np.repeat(np.arange(structure.variables), self.states)
-        self._constraints = []
+        self._constraints, self._checks = [], 0
         for scopes, tables in zip(structure.scopes, energies, strict=True):
             allowed = tables < np.inf
             if (hard := ~allowed.all(tuple(range(1, allowed.ndim)))).any():
@@ -55,6 +56,30 @@ class Domains:
         factors = self._remove(self.starts[variable] + np.flatnonzero(states & self.of(variable)))
         return bool(self.of(variable).any()) and self._propagate(factors)
 
+    def probe(self, effort: Effort) -> bool:
+        """Rule out each state whose choice alone leads to a contradiction, while effort is left.
+
+        Return whether any joint state may remain.
+        """
+        constrained = np.diff(self._touching.indptr) > 0
+        removed = True
+        while removed:
+            removed = False
+            for state in np.flatnonzero(self.possible & constrained[self._variable]).tolist():
+                variable, before = int(self._variable[state]), len(self.trail)
+                if not self.possible[state] or self.of(variable).sum() == 1:
+                    continue
+                if effort.left <= 0:
+                    return True
+                chosen = np.arange(self.states[variable]) == state - self.starts[variable]
+                checks, is_consistent = self._checks, self.rule_out(variable, ~chosen)
+                self.undo(before)
+                removed |= not is_consistent
+                if not (is_consistent or self.rule_out(variable, chosen)):
+                    return False
+                effort.spend(5e-5 * (1 + self._checks - checks))
+        return True
+
     def undo(self, trail_length: int) -> None:
         while len(self.trail) > trail_length:
             self.possible[self.trail.pop()] = True
@@ -71,9 +96,10 @@ class Domains:
         while len(factors):
             bounds, lost = np.searchsorted(factors, self._firsts), [np.zeros(0, int)]
             for group in np.flatnonzero(np.diff(bounds)):
+                self._checks += 1
                 rows = factors[bounds[group] : bounds[group + 1]] - self._firsts[group]
                 scopes, allowed = (array[rows] for array in self._constraints[group])
-                states = _open_mesh(self.starts[scopes], allowed.shape[1:])
+                states = flat.open_mesh(self.starts[scopes], allowed.shape[1:])
                 for index in states:
                     allowed &= self.possible[index]
                 if not allowed.reshape(len(rows), -1).any(axis=1).all():
@@ -113,7 +139,7 @@ def restrict(structure: Structure, possible: Bool[np.ndarray, " state"]) -> Rest
         for rows in equal_rows(counts[scopes]):
             lengths = counts[scopes[rows[0]]]
             entries = (start + size * rows).reshape(-1, *[1] * len(lengths))
-            mesh = _open_mesh(firsts[scopes[rows]], tuple(lengths))
+            mesh = flat.open_mesh(firsts[scopes[rows]], tuple(lengths))
             for stride, index in zip(strides, mesh, strict=True):
                 entries = entries + stride * states[index]
             groups[tuple(lengths[lengths > 1])].append((scopes[rows][:, lengths > 1], entries))
@@ -146,20 +172,17 @@ class Reduced(NamedTuple):
 
 
 def simplify(
-    structure: Structure, energies: Sequence[np.ndarray], evidence: Int[np.ndarray, " variable"]
+    structure: Structure,
+    energies: Sequence[np.ndarray],
+    evidence: Int[np.ndarray, " variable"],
+    probing: Effort | None = None,
 ) -> Reduced | None:
     """Condition on the evidence and follow the zeros. None means that they prove Z = 0."""
     domains = Domains(structure, energies)
     if not domains.start(flat.agreeing(structure, evidence)):
         return None
+    if probing is not None and not domains.probe(probing):
+        return None
     restriction = restrict(structure, domains.possible)
     vector = np.concatenate([*map(np.ravel, energies), np.zeros(len(domains.possible))])
     return Reduced(structure, restriction, -vector[restriction.entries])
-
-
-def _open_mesh(starts: Int[np.ndarray, "factor arity"], shape: tuple[int, ...]) -> list[np.ndarray]:
-    """For each axis of some tables, its start plus its states, shaped to broadcast with them."""
-    starts = starts.T.reshape(*starts.T.shape, *[1] * len(shape))
-    return [
-        start + states for start, states in zip(starts, np.indices(shape, sparse=True), strict=True)
-    ]

@@ -29,9 +29,9 @@ from jaxpot.elimination.junction.tables import add, marginal
 from jaxpot.elimination.junction.tree import Clique
 from jaxpot.regions.structure import Structure
 
-BYTES_PER_ENTRY = 32
+BYTES_PER_ENTRY, SECONDS_PER_ENTRY = 32, 4.5e-8
 _LEAST_BELIEF = 1e-300
-_WEIGHT_STEP = 1.0
+_WEIGHT_STEP = 3.0
 _LEAST_SHARE = 1e-3
 
 
@@ -124,7 +124,7 @@ class WeightedBuckets:
     @property
     def pass_cost(self) -> float:
         """The nominal seconds of one `tighten`."""
-        return 3e-8 * self.entries + 2.5e-4 * len(self.stages)
+        return SECONDS_PER_ENTRY * self.entries + 1.3e-4 * len(self.stages)
 
     def tighten(self, softness: float = 0.05, step: float = 1.0) -> float:
         """Make the parts of each bucket agree, in a pass up and a pass down. Return the bound.

@@ -28,6 +28,8 @@ class Status(enum.IntEnum):
         INVALID: an energy is NaN or -inf, beta is not finite, or the evidence is out of range.
         ILL_CONDITIONED: the beliefs agree, but rounding hides where the equilibrium is.
         METASTABLE: every equilibrium that was found has less weight than one known state.
+        BOUNDS_ONLY: from `infer`: the bounds hold, but no sample and no converged diffusion
+            supports the estimate between them.
 
     >>> scopes, states, energies = jp.ising(jp.lattice((3, 3)), 0.4, 0.1)
     >>> found = jp.solve(jp.RegionGraph(scopes, states), energies, max_steps=3, throw=False)
@@ -42,6 +44,7 @@ class Status(enum.IntEnum):
     INVALID = 4
     ILL_CONDITIONED = 5
     METASTABLE = 6
+    BOUNDS_ONLY = 7
 
 
 INPUT_FAILURES = Status.IMPOSSIBLE, Status.INVALID

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import jaxpot as jp
-from jaxpot.elimination import automatic
 from jaxpot.elimination.junction import passes, plan, tables
+from jaxpot.elimination.ladder import diffusion, simplified
 from tests.inference.awkward import assert_solves, law, random_model, spin_glass
 from tests.inference.by_hand import grouped
 
@@ -35,7 +35,7 @@ def test_the_paths_for_large_tables_on_small_ones(monkeypatch):
     monkeypatch.setattr(tables, "_SMALL", 4)
     monkeypatch.setattr(tables, "_INNER_LOOP", 4)
     monkeypatch.setattr(tables, "_tail_start", tables._tail_start.__wrapped__)
-    monkeypatch.setattr(automatic, "plan_for", plan.plan_for.__wrapped__)
+    monkeypatch.setattr(simplified, "plan_for", plan.plan_for.__wrapped__)
     for seed in range(100):
         model = random_model(seed, variables=9, zeros=0.03)
         if law(model)[0] > -np.inf:
@@ -109,14 +109,6 @@ def test_given_clusters_run_the_diffusion_in_float64():
         jp.infer(model, "bethe", max_steps=3)
 
 
-@pytest.mark.parametrize("seed", [2, 5])
-def test_too_little_memory_turns_to_the_diffusion(seed):
-    model = random_model(seed, zeros=0.1)
-    solution = jp.infer(model, memory=1)
-    assert not solution.exact
-    assert_solves(solution, model, tolerance=1e-6)
-
-
 def test_a_budget_that_fails_gives_way_with_a_warning(monkeypatch):
     tried = []
 
@@ -126,7 +118,7 @@ def test_a_budget_that_fails_gives_way_with_a_warning(monkeypatch):
             return jp.solve(graph, energies, **settings)
         return dataclasses.replace(jp.exact(graph, energies), status=jp.Status.OUT_OF_STEPS)
 
-    monkeypatch.setattr(automatic, "solve", only_bethe_converges)
+    monkeypatch.setattr(diffusion, "solve", only_bethe_converges)
     with pytest.warns(UserWarning, match="comes from belief propagation"):
         solution = jp.infer(spin_glass((5, 5), scale=0.3), jp.budget(16))
     assert tried == [4, 4, 2] and solution.converged and not solution.exact

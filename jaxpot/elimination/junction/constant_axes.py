@@ -14,10 +14,11 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxpot.elimination import flat
-from jaxpot.elimination.junction.passes import sum_product
-from jaxpot.elimination.junction.plan import Plan
 from jaxpot.models.model import equal_rows
 from jaxpot.regions.structure import Structure
+
+# From flat log-weights to ln Z and the flat marginals.
+Summation = Callable[[np.ndarray], tuple[float, np.ndarray]]
 
 
 class Narrowed:
@@ -62,7 +63,7 @@ class Narrowed:
         wide[self.entries] = marginals
         return wide
 
-    def joint(self, plan: Plan, log_partition: float, marginals: np.ndarray) -> np.ndarray:
+    def joint(self, summed: Summation, log_partition: float, marginals: np.ndarray) -> np.ndarray:
         """The true marginals of the wider model."""
         wide = self.widen(marginals)
         starts = flat.table_starts(self.structure)[-1] + flat.state_starts(self.structure)
@@ -72,8 +73,8 @@ class Narrowed:
                 clamped = self.log_weights.copy()
                 for start, count, kept in zip(starts[list(variables)], counts, state, strict=True):
                     clamped[start + np.delete(np.arange(count), kept)] = -np.inf
-                log_share, given = sum_product(plan, clamped[:, None])
-                part = self.widen(given[:, 0] * np.exp(log_share - log_partition))
+                log_share, given = summed(clamped)
+                part = self.widen(given * np.exp(log_share - log_partition))
                 for table in tables:
                     wide[table[state]] = part[table[(0,) * len(state)]]
         return wide

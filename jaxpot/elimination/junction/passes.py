@@ -55,6 +55,14 @@ def sum_product(
     return log_partition, marginals
 
 
+def total_weight(plan: Plan, log_weights: Vectors) -> Float[np.ndarray, " batch"]:
+    """ln Z alone, by the pass up."""
+    buffers = _buffers(plan, log_weights)
+    for stage in plan.stages:
+        _send_up(stage, buffers)
+    return buffers[0][-1]
+
+
 def entropy(
     log_partition: np.ndarray, marginals: np.ndarray, log_weights: np.ndarray
 ) -> np.ndarray:

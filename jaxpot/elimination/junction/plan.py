@@ -20,6 +20,7 @@ from jaxpot.elimination.junction.tree import Clique, JunctionTree, junction_tree
 from jaxpot.regions.structure import Structure
 
 MEMORY = 3 * 2**30
+SECONDS_PER_ENTRY = 1.5e-8
 _LARGE = 2**12  # From this size on, a table gains nothing from sharing a stage.
 
 
@@ -61,6 +62,11 @@ class Plan(NamedTuple):
     stages: list[Stage]
     variables: int
     memory: int
+
+    def cost(self, batch: int = 1) -> float:
+        """The nominal seconds of both passes."""
+        entries = sum(math.prod(stage.shape) for stage in self.stages)
+        return SECONDS_PER_ENTRY * batch * (entries + self.buffer_size) + 6e-5 * len(self.stages)
 
     @property
     def buffer_size(self) -> int:

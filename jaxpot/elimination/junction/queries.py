@@ -1,30 +1,24 @@
-"""`exact` and `sample`, and the log-weights that every query on a junction tree starts from."""
+"""`exact`, and the log-weights that every query on a junction tree starts from."""
 
 import functools
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from jaxpot._backend.host_calls import call_on_host
 from jaxpot._errors import is_traced
-from jaxpot.checks import count
 from jaxpot.elimination import flat
-from jaxpot.elimination.junction.passes import draw
 from jaxpot.elimination.junction.plan import MEMORY
 from jaxpot.elimination.junction.statistics import Query, Statistics, statistics
 from jaxpot.inference.derivatives.implicit import differentiable_if
 from jaxpot.inference.inputs import Energies, Evidence, GivenEnergies, checked_inputs, invalid
-from jaxpot.inference.offsets import centred, centred_on_host, centres_host_energies, with_offset
+from jaxpot.inference.offsets import centred, centres_host_energies, with_offset
 from jaxpot.inference.solution import Solution
 from jaxpot.inference.status import Status, input_status, require_success
 from jaxpot.inference.structured_groups import expands_structured
 from jaxpot.models.model import evidence_array, observations
 from jaxpot.regions.graph import RegionGraph, checked_structure
 from jaxpot.regions.structure import Structure
-
-MAX_SAMPLED_STATES = 2**28
 
 
 @expands_structured
@@ -66,47 +60,6 @@ def exact(
     inputs = energies, beta, weights, statistics(query, weights)
     solution, status = _solution(structure, *inputs, bad, throw and is_traced(bad))
     return require_success(solution, status) if throw and not is_traced(bad) else solution
-
-
-def sample(
-    graph: RegionGraph,
-    energies: GivenEnergies,
-    key: PRNGKeyArray,
-    samples: int,
-    beta: ArrayLike = 1.0,
-    evidence: Evidence = None,
-    throw: bool = True,
-    *,
-    memory: float = MEMORY,
-    progress: bool | None = None,
-) -> Int[Array, "samples variable"]:
-    r"""Draw independent joint states with the probabilities $e^{-\beta \sum h(x)} / Z$, exactly.
-
-    The result is an int array (samples, variables). The other arguments and the limit on the width
-    are those of `exact`. Where that would fail under `throw=False`, every state is -1.
-
-    >>> scopes, states, energies = jp.ising(jp.lattice((8, 8)), 0.3)
-    >>> jp.sample(jp.RegionGraph(scopes, states), energies, jax.random.key(0), 1000).shape
-    (1000, 64)
-    """
-    structure = checked_structure(graph)
-    most = MAX_SAMPLED_STATES // max(structure.variables, 1)
-    samples = count(samples, "samples", most, least=0)
-    inputs = checked_inputs(structure, centred_on_host(energies)[0], beta, evidence)
-    weights, bad = log_weights(structure, *jax.lax.stop_gradient(inputs))
-    query = planned(structure, evidence, memory, not is_traced((weights, key)) and progress)
-
-    def on_tree(weights: np.ndarray, seed: np.ndarray) -> np.ndarray:
-        restriction, random = query.restriction, np.random.default_rng(seed)
-        log_partition, states = draw(
-            query.plan, weights[restriction.entries], samples, random, progress=query.progress
-        )
-        is_possible = np.isfinite(log_partition)
-        return restriction.whole_state(states) if is_possible else np.full_like(states, -1)
-
-    result = jax.ShapeDtypeStruct((samples, structure.variables), np.int32)
-    states = call_on_host(on_tree, result, weights, jax.random.bits(key, (4,), np.uint32))
-    return require_success(states, input_status(bad, jnp.any(states[:1] < 0))) if throw else states
 
 
 def planned(

@@ -39,6 +39,11 @@ class TooWideError(ValueError):
     """Exact inference would need more memory than it may take."""
 
 
+def check_memory(memory: float) -> None:
+    if not memory > 0:
+        raise ValueError(f"memory must be a positive number of bytes, not {memory!r}")
+
+
 def junction_tree(structure: Structure, memory: float) -> JunctionTree:
     """The cheapest tree found, or a `TooWideError` if it needs more than `memory` bytes."""
     check_memory(memory)
@@ -52,11 +57,6 @@ def junction_tree(structure: Structure, memory: float) -> JunctionTree:
         f" {_bytes(bits)} of memory, and the limit is {_bytes(math.log2(memory))};"
         " use jp.infer or jp.solve, which approximate"
     )
-
-
-def check_memory(memory: float) -> None:
-    if not memory > 0:
-        raise ValueError(f"memory must be a positive number of bytes, not {memory!r}")
 
 
 def _cheapest_tree(graph: PrimalGraph, memory: float) -> JunctionTree | None:

@@ -1,0 +1,1 @@
+"""What `infer` does, from the cheapest answer to an exact one."""
