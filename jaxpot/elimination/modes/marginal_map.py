@@ -21,6 +21,7 @@ from jaxpot.elimination.junction.tree import TooWideError, check_memory
 from jaxpot.elimination.modes import blocks, costs
 from jaxpot.elimination.modes.problem import ROUNDING, Answer, JointState, Problem
 from jaxpot.elimination.modes.relaxation import candidates
+from jaxpot.elimination.modes.search import best_states
 from jaxpot.elimination.simplify import restrict
 from jaxpot.inference.status import ConvergenceError
 from jaxpot.regions.clusters import neighbours
@@ -28,6 +29,7 @@ from jaxpot.regions.clusters import neighbours
 _FIRST_TURN = 0.1  # In seconds.
 _SECONDS_PER_BYTE = 1e-8  # A turn of so long for each byte fills the memory.
 _TRIED_IN_A_BLOCK = 3
+_SOFTNESS = 0.5  # In nats.
 
 
 def best_queries(
@@ -69,16 +71,16 @@ class _Search:
                 return
             if self._plan is None and _FIRST_TURN * 3**number > _SECONDS_PER_BYTE * self._memory:
                 return  # Larger tables would not fit, and no two states can be compared.
+            if self._plan is not None and number == 2:
+                yield self._try_the_joint_mode(2 * turn)
             stop = self._effort.left - turn / 2
             while self._plan is not None and self._effort.left > stop:
                 yield self._improve_block(turn / 16)
 
     def _search_beam(self, seconds: float) -> Iterator[None]:
-        share = (self.bound - self.value) / max(self._query.sum(), 1)
-        softness = max(float(np.fmin(share, 0.3)), 1e-3)
         floor = float(np.fmax(self.value, -np.inf))
         found = candidates(
-            self._problem, self._query, floor, softness, seconds, self._memory, self._effort
+            self._problem, self._query, floor, _SOFTNESS, seconds, self._memory, self._effort
         )
         is_first, is_lower = self.state is None, found.bound_from(0) < self.bound
         self.bound = min(self.bound, found.bound_from(0))
@@ -131,6 +133,14 @@ class _Search:
         else:
             self.state = state
 
+    def _try_the_joint_mode(self, seconds: float) -> None:
+        """Where there are many zeros, the beam finds few states that are as good."""
+        attempt = Effort(seconds if self._effort.is_timed else None, seconds)
+        with contextlib.suppress(ConvergenceError):
+            *_, last = best_states(self._problem, attempt, min(self._memory, 2**26), None, False)
+            self._offer(self._problem.own(last.state))
+        self._effort.spend(attempt.total - attempt.left)
+
     def _improve_block(self, seconds: float) -> None:
         """Free some neighbours in the query: more of them for as long as that stays exact."""
         problem, random, state = self._problem, self._random, self.state
@@ -142,7 +152,7 @@ class _Search:
         block = problem.keep(self._given(state, held))
         self._effort.spend(2 * costs.seconds_to_read(problem))
         free = np.isin(block.variables, problem.variables[self._query])
-        found = candidates(block, free, self.value, 0.1, seconds, self._memory, self._effort)
+        found = candidates(block, free, self.value, _SOFTNESS, seconds, self._memory, self._effort)
         size = self._block_size * (1.5 if found.is_exact else 0.8)
         self._block_size = min(max(size, 2), self._query.sum())
         for state in found.states[:_TRIED_IN_A_BLOCK]:

@@ -163,7 +163,7 @@ class _Search:
                 if phases_left:
                     dual = Dual(self._relaxed)
                     self._effort.spend(dual.seconds_to_build)
-        yield self._finish(4 * seconds)
+        yield self._finish(max(min(4 * seconds, self._effort.left), _FIRST_TURN))
 
     def _decode(self, losses: PerState, seconds: float) -> Iterator[None]:
         """Maximise over the states that the dual likes best, and then over more of them."""
