@@ -65,6 +65,7 @@ COLUMNS = {
 TARGET_UNITS = {
     "memory_ratio": " in memory",
     "memory_growth": " in memory",
+    "gap": " of gap",
     "kernels": " kernels",
     "waits": " waits",
     "softmax_bytes": " in bytes",

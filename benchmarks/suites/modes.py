@@ -1,7 +1,6 @@
 """`infer_most_probable` on models that are too wide for a junction tree, beside toulbar2."""
 
 import functools
-import importlib.util
 import math
 import tempfile
 from dataclasses import dataclass
@@ -39,7 +38,7 @@ class Search:
             "right": self._shortfall(mode.state) <= 0 and -mode.bound >= self.best_known - 5e-4,
             "at_most": self.targets,
         }
-        if importlib.util.find_spec("pytoulbar2") is None:
+        if not meters.installed("pytoulbar2"):
             return row | {"missing": ["toulbar2"]}
         taken, state = toulbar2(self.model, max(math.ceil(seconds), 2))
         return row | {

@@ -64,6 +64,7 @@ class _Search:
         self._plan, self._sum_seconds = None, math.inf
 
     def steps(self) -> Iterator[None]:
+        """Each `yield` is a point at which to report or to stop."""
         for number in itertools.count():
             turn = min(_FIRST_TURN * 3**number, max(self._effort.left / 2, _FIRST_TURN))
             yield from self._search_beam(turn)

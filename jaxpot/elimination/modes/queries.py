@@ -190,9 +190,10 @@ def infer_marginal_map(
     """Find the most probable state of the `query` variables, with all the others summed out.
 
     `state` is in the order of `query`, which lists numbers or names, and `energy` is minus the
-    logarithm of the summed weight. It is exact if elimination fits in `memory` bytes with the query
-    last. Otherwise a search gives a state and a certain `bound`. If even the sum for one state of
-    the query is too wide, `energy` is NaN. The other arguments are as for `infer_most_probable`.
+    logarithm of the summed weight. It is exact if elimination with the query last fits in the
+    memory and the time. Otherwise a search gives a state and a certain `bound`. If even the sum for
+    one state of the query does not fit, `energy` is NaN. The options are as for
+    `infer_most_probable`.
 
     >>> weights = np.array([[[4.0, 1.0, 1.0], [3.0, 3.0, 3.0]]])
     >>> model = jp.Model([[[0, 1]]], [2, 3], [-np.log(weights)])

@@ -115,16 +115,18 @@ class _Search:
         return gap if gap > 4 * ROUNDING * abs(self._value) else 0.0
 
     def _steps(self) -> Iterator[None]:
+        """Each `yield`, here and in the methods, is a point at which to report or to stop."""
         methods = self._descend, self._anneal, self._improve_blocks, self._search_beam
         first = min(20 * costs.seconds_to_read(self._problem), self._effort.left / 4)
         turns = [max(first, _FIRST_TURN)] * len(methods)
-        for self._round in itertools.count():
+        while True:
             for number, method in enumerate(methods):
                 value, gap = self._value, self._gap
                 yield from method(min(turns[number], max(self._effort.left / 2, _FIRST_TURN)))
                 has_paid = self._value > value + 1e-6 * gap or self._gap < 0.95 * gap
                 # Mini-buckets pay only once they are large enough.
                 turns[number] *= 3.3 if method == self._search_beam else 2 if has_paid else 1.5
+            self._round += 1
 
     def _descend(self, seconds: float) -> Iterator[None]:
         """Lower the dual at falling temperatures, decode it, and rule states out."""
