@@ -14,18 +14,7 @@ import numpy as np
 FOLDER = Path(__file__).parent / "results"
 # The rows of `--beside` are saved together, as a suite of this name.
 RELEASE = "release"
-LIBRARIES = (
-    "entmax",
-    "torch",
-    "qjax",
-    "optax",
-    "numba",
-    "PGMax",
-    "quimb",
-    "pyAgrum",
-    "ldpc",
-    "pytoulbar2",
-)
+LIBRARIES = ("entmax", "torch", "qjax", "optax", "numba", "PGMax", "quimb", "pyAgrum", "ldpc")
 # Rows that sum up others: the name, the rows' names, their figure, how it is summed, the target.
 AGGREGATES = {
     "sweeps": [
