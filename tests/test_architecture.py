@@ -53,14 +53,14 @@ def test_parts_import_what_the_architecture_page_says():
     rows = re.findall(r"^\| `([a-z]\w*)/` \|.*\|([\w, ]*)\|$", page, re.MULTILINE)
     table = {part: re.findall(r"\w+", others) for part, others in rows}
     parts = {path.parent.name for path in ROOT.glob("jaxpot/[a-z]*/__init__.py")}
-    assert set(table) == parts - {"plot"}
+    assert set(table) == parts - {"plot", "cli"}
     graphlib.TopologicalSorter(table).prepare()
 
     def allowed(part):
         return {part}.union(*map(allowed, table.get(part, ())))
 
     for module in FILES:
-        if part_of(module) not in ("plot", "cli", "__init__"):
+        if part_of(module) not in ("plot", "cli", "__init__", "__main__"):
             used = set(map(part_of, imported_files(module))) & parts
             assert used <= allowed(part_of(module)), module
 

@@ -6,6 +6,7 @@ import equinox as eqx
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxpot.inference.status import Status
+from jaxpot.models.names import Names
 from jaxpot.printing import Brief
 
 
@@ -58,12 +59,25 @@ class Solution(Brief):
     method: str | None = eqx.field(static=True, default=None)
     bounds: tuple[float, float] | None = None
     standard_error: float | None = None
-    names: Any = eqx.field(static=True, default=None)
+    names: Names | None = eqx.field(static=True, default=None)
 
     @property
     def converged(self) -> Bool[Array, ""]:
         """Whether the numbers can be used."""
         return self.status == Status.CONVERGED.value
+
+    def marginal(self, variable: str | int) -> dict[str, float]:
+        """The probability of each state of a variable, by name, if the model has names.
+
+        >>> model = jp.Model([], [2], [], names={"rain": ["no", "yes"]})
+        >>> jp.infer(model).marginal("rain")
+        {'no': 0.5, 'yes': 0.5}
+        """
+        if self.names is None:
+            raise ValueError("the model has no names; read `marginals[variable]`")
+        number = self.names.variable(variable)
+        states = self.names.states[number]
+        return dict(zip(states, self.marginals[number, : len(states)].tolist(), strict=True))
 
     def _shown(self) -> dict[str, Any]:
         names = ["exact"] if self.exact else ["converged", "steps", "residual"]

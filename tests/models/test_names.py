@@ -57,6 +57,15 @@ def test_a_query_file_may_hold_names(tmp_path):
     assert jp.read_query(tmp_path / "q", model()).tolist() == [2, 0]
 
 
+def test_marginals_by_name():
+    solution = jp.infer(model({"Cough": "none"}))
+    assert solution.marginal("smoker") == pytest.approx({"no": 0.8, "yes": 0.2})
+    with pytest.raises(ValueError, match="did you mean 'smoker'"):
+        solution.marginal("smoke")
+    with pytest.raises(ValueError, match="no names"):
+        jp.infer(model(names=None)).marginal(0)
+
+
 def test_most_probable_states_by_name():
     observed = model({"die": "2", "smoker": "yes"})
     assert jp.infer_most_probable(observed).assignment == {
