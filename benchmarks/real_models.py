@@ -12,6 +12,8 @@ from benchmarks.harness import Missing
 
 FOLDER = Path(__file__).parent.parent.parent / "shared" / "models"
 MISSING = "real models", functools.partial(Missing, "../shared/models")
+HARD_FOLDER = FOLDER.parent / "hard-models"
+HARD_MISSING = "hard models", functools.partial(Missing, "../shared/hard-models")
 
 
 @functools.cache

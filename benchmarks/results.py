@@ -21,6 +21,17 @@ AGGREGATES = {
         ("Bethe, geometric mean", "^Bethe, ", "ratio", statistics.geometric_mean, "at_least", 8)
     ],
     "budget": [("median", "", "mean_error", statistics.median, "at_most", 2e-3)],
+    "little_memory": [("median", "", "mean_error", statistics.median, "at_most", 1e-3)],
+    "wide_models": [
+        (
+            "median, less the last",
+            "^(?!2bit)",
+            "log_partition_error",
+            statistics.median,
+            "at_most",
+            0.05,
+        )
+    ],
 }
 
 

@@ -25,7 +25,7 @@ def span(ratios):
     return " to ".join(dict.fromkeys(times(end(ratios)) for end in (min, max) if ratios))
 
 
-small = "{:.1e}".format
+small, nats = "{:.1e}".format, "{:z.2f}".format
 
 # A table has, in this order, the columns for which one of its rows has a figure.
 COLUMNS = {
@@ -39,6 +39,8 @@ COLUMNS = {
     "log_partition_error": ("error of ln Z", small),
     "shortfall": ("short of the best known", digits),
     "gap": ("gap to the bound", digits),
+    "lower_gap": ("lower bound, below ln Z", nats),
+    "upper_gap": ("upper bound, above ln Z", nats),
     "seconds": ("time", duration),
     "compile_seconds": ("compiling", duration),
     "bytes": ("memory", size),
@@ -46,6 +48,7 @@ COLUMNS = {
     "peer": ("against", str),
     "peer_seconds": ("its time", duration),
     "peer_shortfall": ("its shortfall", digits),
+    "peer_gap": ("its bound, above ln Z", nats),
     "peer_bytes": ("its memory", size),
     "ratio": ("speed-up", times),
     "memory_ratio": ("its memory / ours", times),
@@ -63,6 +66,8 @@ COLUMNS = {
 }
 # Where a row has several targets, these words tell them apart.
 TARGET_UNITS = {
+    "mean_error": " in a marginal",
+    "log_partition_error": " in ln Z",
     "memory_ratio": " in memory",
     "memory_growth": " in memory",
     "gap": " of gap",

@@ -43,7 +43,7 @@ class Command:
         row = {"largest_error": marginal, "log_partition_error": log_partition}
         if not found["exact"]:
             is_right = self.file.name in MAY_BE_APPROXIMATE
-            return row | {"answer": "converged", "sweeps": found["steps"], "right": is_right}
+            return row | {"answer": "estimate", "right": is_right and found["converged"]}
         precision = 2e-4 if self.reference["source"] == "published" else 1e-6
         return row | {"answer": "exact", "right": marginal <= 1e-6 and log_partition <= precision}
 
