@@ -8,9 +8,7 @@ from pathlib import Path
 
 import jaxpot as jp
 from benchmarks import meters, real_models
-from benchmarks.harness import Missing
 
-FOLDER = real_models.FOLDER.parent / "hard-models"
 # The best known log weights, as rounded where they were published, and the targets.
 PROVED, UNPROVED = {"seconds": 10, "gap": 1}, {"seconds": 30}
 MODELS = {
@@ -63,7 +61,7 @@ def toulbar2(model, seconds):
 
 
 def real(name):
-    return Search(jp.read_model(FOLDER / f"{name}.map.uai.xz"), *MODELS[name])
+    return Search(jp.read_model(real_models.HARD_FOLDER / f"{name}.map.uai.xz"), *MODELS[name])
 
 
 def small():
@@ -74,8 +72,8 @@ def small():
 def cases(quick):
     if quick:
         yield "6×6 spin glass", small
-    elif not FOLDER.exists():
-        yield "hard models", functools.partial(Missing, "../shared/hard-models")
+    elif not real_models.HARD_FOLDER.exists():
+        yield real_models.HARD_MISSING
     else:
         for name in MODELS:
             yield name, functools.partial(real, name)

@@ -17,12 +17,14 @@ class Buckets(NamedTuple):
     """The parts of each bucket, in the order of elimination.
 
     `part_of` says which part of its bucket takes a factor or a message, given its variables.
+    `entries` counts all the tables, and `limit` was that on each.
     """
 
     order: list[int]
     parts: list[list[Cluster]]
     part_of: dict[Cluster, int]
     entries: int
+    limit: int
 
     @property
     def splits(self) -> int:
@@ -66,4 +68,4 @@ def split_buckets(structure: Structure, order: list[int], entries: int) -> Bucke
             place(part - {variable})
         buckets.append(parts)
         total += sum(sizes)
-    return Buckets(order, buckets, part_of, total)
+    return Buckets(order, buckets, part_of, total, entries)

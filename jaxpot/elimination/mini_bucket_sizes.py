@@ -30,27 +30,29 @@ def largest_buckets(
     structure: Structure, orders: list[list[int]], memory: float, effort: Effort
 ) -> Buckets:
     """Those with the fewest splits that can be tightened with the effort that is left."""
-    most = min(memory / BYTES_PER_ENTRY, effort.left / (_PASSES * SECONDS_PER_ENTRY))
+    most = max(min(memory / BYTES_PER_ENTRY, effort.left / (_PASSES * SECONDS_PER_ENTRY)), 1)
     search, cost = effort.part(0.25), splitting_cost(structure)
-
-    def split(order: list[int], entries: int) -> Buckets:
-        search.spend(cost)
-        return split_buckets(structure, order, entries)
-
-    # At this size they fit, unless the factors themselves are larger.
-    entries = max(int(most / (2 * len(orders[0]) + 1)), 1)
-    best = split(orders[0], entries)
-    while best.splits and 2 * best.entries < most and search.left > 0:
-        larger = max(2 * entries, int(entries * most / best.entries))
-        if (found := split(orders[0], larger)).entries > most:
-            break
-        best, entries = found, larger
+    best = buckets_within(structure, orders[0], most, search, cost)
     for order in orders[1:]:
         if best.splits and search.left > 0:
-            found = split(order, entries)
+            found = split_buckets(structure, order, best.limit)
+            search.spend(cost)
             if found.splits < best.splits and found.entries <= max(most, best.entries):
                 best = found
     return best
+
+
+def buckets_within(
+    structure: Structure, order: list[int], entries: float, effort: Effort, cost: float
+) -> Buckets:
+    """Buckets of at most so many entries in all, or else the smallest. Each try has that `cost`."""
+    limit = entries
+    while True:
+        buckets = split_buckets(structure, order, int(limit))
+        effort.spend(cost)
+        if buckets.entries <= entries or limit < 2:
+            return buckets
+        limit /= max(2, buckets.entries / entries)
 
 
 def tighten(buckets: WeightedBuckets, effort: Effort) -> None:

@@ -1,5 +1,6 @@
 """Smaller models with the same distribution, from the evidence and the zeros."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -12,6 +13,8 @@ from jaxpot.elimination import flat
 from jaxpot.elimination.effort import Effort
 from jaxpot.models.model import equal_rows
 from jaxpot.regions.structure import Structure
+
+_PATIENCE = 400  # Probing gives up after so many states in a row that may all stay.
 
 
 class Domains:
@@ -62,22 +65,24 @@ class Domains:
         Return whether any joint state may remain.
         """
         constrained = np.diff(self._touching.indptr) > 0
-        removed = True
-        while removed:
-            removed = False
-            for state in np.flatnonzero(self.possible & constrained[self._variable]).tolist():
-                variable, before = int(self._variable[state]), len(self.trail)
-                if not self.possible[state] or self.of(variable).sum() == 1:
-                    continue
-                if effort.left <= 0:
-                    return True
-                chosen = np.arange(self.states[variable]) == state - self.starts[variable]
-                checks, is_consistent = self._checks, self.rule_out(variable, ~chosen)
-                self.undo(before)
-                removed |= not is_consistent
-                if not (is_consistent or self.rule_out(variable, chosen)):
+        order = np.random.default_rng(0).permutation(np.flatnonzero(constrained[self._variable]))
+        since_removal = tried_in_vain = 0
+        for state in itertools.cycle(order.tolist()):
+            if since_removal > len(order) or tried_in_vain > _PATIENCE or effort.left <= 0:
+                break
+            variable, before = int(self._variable[state]), len(self.trail)
+            since_removal += 1
+            if not self.possible[state] or self.of(variable).sum() == 1:
+                continue
+            chosen = np.arange(self.states[variable]) == state - self.starts[variable]
+            checks, is_consistent = self._checks, self.rule_out(variable, ~chosen)
+            self.undo(before)
+            tried_in_vain += 1
+            if not is_consistent:
+                since_removal = tried_in_vain = 0
+                if not self.rule_out(variable, chosen):
                     return False
-                effort.spend(5e-5 * (1 + self._checks - checks))
+            effort.spend(5e-5 * (1 + self._checks - checks))
         return True
 
     def undo(self, trail_length: int) -> None:

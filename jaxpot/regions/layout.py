@@ -4,11 +4,9 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Iterator
 
 import jax
 import numpy as np
-from jaxtyping import Int
 
 from jaxpot.regions.block_plans import LEAF, TOP, BlockPlan, StructuredGroups, block_plans
 from jaxpot.regions.blocks import Block, DenseBlock, FlatBlock, kept_shape
@@ -58,15 +56,6 @@ class Layout:
         return offsets(self.sizes).astype(np.int32)[self.block[regions]] + self.places(
             regions, entries
         )
-
-    def by_shape(self) -> Iterator[tuple[Int[np.ndarray, "region arity"], np.ndarray]]:
-        """For each table shape, its regions' variables, and their tables as joined places."""
-        shapes, shape_of = self.poset.shapes
-        for number, shape in enumerate(shapes):
-            regions = np.flatnonzero(shape_of == number)
-            variables = self.poset.variable_of_rank[self.poset.regions[regions].indices]
-            places = self.joined_places(regions[:, None], np.arange(math.prod(shape)))
-            yield variables.reshape(len(regions), -1), places.reshape(-1, *shape)
 
     def operators(self) -> Operators:
         blocks, slots, block_of_pair = [], [], self.block[self.poset.pairs.outer]

@@ -78,14 +78,14 @@ class Runs:
 
     @property
     def marginal_error(self) -> float:
-        """The root mean square of the standard errors of the variables' marginals."""
+        """The typical standard error of a variable's marginal."""
         if self.standard_error == np.inf:
             return np.inf
         shares = self._shares[:, None]
         without = (self.problem.states_of(self._marginals) - shares * self._group_marginals) / (
             1 - shares
         )
-        return float(np.sqrt(_jackknife(without).mean()))
+        return self._typical(_jackknife(without))
 
     @property
     def spread(self) -> float:
@@ -94,7 +94,7 @@ class Runs:
 
     def distance(self, marginals: Float[np.ndarray, " state"]) -> float:
         """As `marginal_error`, from other marginals."""
-        return float(np.sqrt(np.mean((marginals - self.problem.states_of(self._marginals)) ** 2)))
+        return self._typical((marginals - self.problem.states_of(self._marginals)) ** 2)
 
     @property
     def _total(self) -> float:
@@ -103,6 +103,11 @@ class Runs:
     @property
     def _shares(self) -> np.ndarray:
         return np.exp(self._group_logs - self._total)
+
+    def _typical(self, squares: Float[np.ndarray, " state"]) -> float:
+        """A root mean square over the variables. Each error shows in two states."""
+        free = np.count_nonzero(self.problem.structure.states > 1)
+        return float(np.sqrt(squares.sum() / max(2 * free, 1)))
 
     def _frequencies(self, particles: Particles) -> Float[np.ndarray, " entry"]:
         selector, total = self.problem.selector, np.zeros_like(self._marginals)

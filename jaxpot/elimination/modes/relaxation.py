@@ -6,9 +6,10 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jaxpot.elimination.buckets import Buckets, split_buckets
+from jaxpot.elimination.buckets import Buckets
 from jaxpot.elimination.effort import Effort
 from jaxpot.elimination.junction.tree import tree_of
+from jaxpot.elimination.mini_bucket_sizes import buckets_within
 from jaxpot.elimination.modes.costs import seconds_to_plan
 from jaxpot.elimination.modes.problem import Problem
 from jaxpot.elimination.orders import PrimalGraph, min_fill_orders
@@ -79,13 +80,8 @@ def _buckets(
     room, in_one_pass = memory / BYTES_PER_ENTRY, seconds / _SECONDS_PER_ENTRY
     # A tree counts only its maximal cliques, and the buckets inside them add as much again.
     is_exact = tree is not None and 2 * tree.entries <= min(room, in_one_pass)
-    table = entries = min(room, in_one_pass if is_exact else in_one_pass / _FEWEST_PASSES)
-    while True:
-        buckets = split_buckets(problem.structure, order, int(table))
-        effort.spend(planning / 4)
-        if buckets.entries <= entries or table < 2:
-            return buckets
-        table /= max(2, buckets.entries / entries)
+    entries = min(room, in_one_pass if is_exact else in_one_pass / _FEWEST_PASSES)
+    return buckets_within(problem.structure, order, entries, effort, planning / 4)
 
 
 def _beam_search(
