@@ -3,11 +3,12 @@
 import functools
 import math
 import operator
+from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from jaxpot._errors import Requirement, require_all
 from jaxpot.simplex import Exponential, Potential
@@ -29,7 +30,11 @@ def attention(
     query_seq_lengths: ArrayLike | None = None,
     key_value_seq_lengths: ArrayLike | None = None,
     local_window_size: int | tuple[int, int] | None = None,
-) -> Float[Array, "*batch queries heads out"]:
+    dropout_rate: float = 0.0,
+    dropout_key: PRNGKeyArray | None = None,
+    broadcast_dropout: bool = False,
+    return_weights: bool = False,
+) -> Any:
     r"""$P(s\, Q K^\top + \mathrm{bias})\, V$, with the arguments of `jax.nn.dot_product_attention`.
 
     A query with no key to attend to gets zeros.
@@ -48,6 +53,10 @@ def attention(
         query_seq_lengths: the number of queries before the padding, of shape `batch`.
         key_value_seq_lengths: likewise for the keys and values.
         local_window_size: how many keys a query sees to its left and to its right.
+        dropout_rate: the chance that a weight is set to zero. The others are scaled up to match.
+        dropout_key: a random key, needed if `dropout_rate` is positive.
+        broadcast_dropout: whether the whole batch and all heads drop the same weights.
+        return_weights: whether to return the weights too, after dropout, shaped like the scores.
 
     Returns:
         An array of shape `(*batch, queries, heads, out)`.
@@ -88,11 +97,18 @@ def attention(
         right = 0 if right is None else min(right, 0)
     scale = jnp.asarray(1 / math.sqrt(width) if scale is None else scale)
     potential = Exponential() if potential is None else potential
+    kept = None
+    if dropout_rate:
+        if dropout_key is None:
+            raise ValueError("A positive `dropout_rate` needs a `dropout_key`.")
+        draws = shape[-2:] if broadcast_dropout else shape
+        kept = jax.random.bernoulli(dropout_key, 1 - dropout_rate, draws)
+        kept = with_rank(jnp.where(kept, 1 / max(1 - dropout_rate, 1e-9), 0), len(shape))
     result, requirements = _attend(
-        potential, query, key, value, bias, mask, scale, lengths, left, right
+        potential, query, key, value, bias, mask, scale, lengths, left, right, kept
     )
     require_all(None, requirements)
-    return result
+    return result if return_weights else result[0]
 
 
 def _fitted(name: str, array: ArrayLike | None, shape: tuple[int, ...]) -> Array | None:
@@ -116,7 +132,8 @@ def _attend(
     lengths: tuple[Array | None, Array | None],
     left: int | None,
     right: int | None,
-) -> tuple[Array, list[Requirement]]:
+    kept: Array | None,
+) -> tuple[tuple[Array, Array], list[Requirement]]:
     *batch, queries, heads, _ = query.shape
     keys, groups = key.shape[-3:-1]
     dtype = jnp.result_type(query, key, value)
@@ -145,7 +162,8 @@ def _attend(
     weights, requirements = evaluate(
         probabilities, potential, scores, {"where": where}, reduces=False
     )
-    return jnp.einsum("...hts,...shw->...thw", weights.astype(dtype), value), requirements
+    weights = (weights if kept is None else weights * kept).astype(dtype)
+    return (jnp.einsum("...hts,...shw->...thw", weights, value), weights), requirements
 
 
 def _repeated(x: Array, times: int) -> Array:
