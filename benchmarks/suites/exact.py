@@ -33,7 +33,7 @@ def real_race(name):
 
 def cases(quick):
     side = 4 if quick else 12
-    yield f"{side}×{side} spin glass", lambda: race(real_models.spin_glass(side))
+    yield f"{side}×{side} spin glass", lambda: race(real_models.spin_glass(side), target=1)
     if not real_models.references():
         yield real_models.MISSING
     elif not quick:

@@ -84,8 +84,10 @@ def _min_fill(
     if graph.edges.nnz > 2 * math.log2(MAX_TABLE) * len(adjacent):
         return by_degree()
 
-    def weigh(variables: set[int]) -> int:
+    def weight_of(variables: set[int]) -> int:
         return sum(map(weights.__getitem__, variables))
+
+    weigh = len if set(weights) == {1} else weight_of
 
     # Twice the weight of the missing edges, kept up to date as edges come and go.
     total = {variable: weigh(near) for variable, near in adjacent.items()}
@@ -105,11 +107,13 @@ def _min_fill(
             return late[variable], -1, depth[variable], ties[variable], variable
         return late[variable], fill[variable], 0, ties[variable], variable
 
-    heap = sorted(map(priority, adjacent))
+    current = {variable: priority(variable) for variable in adjacent}
+    heap = sorted(current.values())
     order = []
-    while heap:
-        *_, variable = popped = heapq.heappop(heap)
-        if variable not in adjacent or popped != priority(variable):
+    while adjacent:
+        popped = heapq.heappop(heap)
+        variable = popped[-1]
+        if current.get(variable) is not popped:
             continue
         if table(variable) > MAX_TABLE:
             break
@@ -118,21 +122,25 @@ def _min_fill(
         for a in near:
             for b in near - adjacent[a] - {a}:
                 common = adjacent[a] & adjacent[b]
-                shared = weigh(common)
+                shared, weight_a, weight_b = weigh(common), weights[a], weights[b]
+                edge = 2 * weight_a * weight_b
                 for c in common:
-                    fill[c] -= 2 * weights[a] * weights[b]
+                    fill[c] -= edge
                 touched |= common
-                for one, other in ((a, b), (b, a)):
-                    fill[one] += 2 * weights[other] * (total[one] - shared)
-                    total[one] += weights[other]
-                    adjacent[one].add(other)
+                fill[a] += 2 * weight_b * (total[a] - shared)
+                fill[b] += 2 * weight_a * (total[b] - shared)
+                total[a] += weight_b
+                total[b] += weight_a
+                adjacent[a].add(b)
+                adjacent[b].add(a)
         for a in near:
             adjacent[a].remove(variable)
             total[a] -= weights[variable]
             fill[a] -= 2 * weights[variable] * (total[a] - total[variable] + weights[a])
             depth[a] = max(depth[a], depth[variable] + 1)
-        del adjacent[variable]
+        del adjacent[variable], current[variable]
         order.append(variable)
         for a in touched - {variable}:
-            heapq.heappush(heap, priority(a))
+            current[a] = priority(a)
+            heapq.heappush(heap, current[a])
     return order + by_degree()

@@ -10,8 +10,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import numpy as np
 from jaxtyping import Float, Int
 
-from jaxpot.elimination.junction.plan import Plan, Stage, Sum, Term
+from jaxpot.elimination.junction.plan import Plan, Stage
 from jaxpot.elimination.junction.tables import add, marginal
+from jaxpot.elimination.junction.terms import Bundle, Sum, Term
 from jaxpot.progress import bar
 
 Vectors = Float[np.ndarray, "entry batch"]
@@ -143,11 +144,14 @@ def _buffers(plan: Plan, log_weights: Vectors, *directions: Vectors) -> list[Vec
 
 def assemble(stage: Stage, buffer: Vectors) -> Table:
     """The sum of a stage's terms, in a new array."""
-    return _value(stage.terms, buffer).reshape(stage.summed_states, -1, buffer.shape[1])
+    table = _value(stage.terms, buffer).reshape(stage.summed_states, -1, buffer.shape[1])
+    return table.copy() if np.may_share_memory(table, buffer) else table
 
 
-def _value(term: Term | Sum, buffer: Vectors) -> np.ndarray:
+def _value(term: Term | Bundle | Sum, buffer: Vectors) -> np.ndarray:
     """A new array, except for a slice of the buffer."""
+    if isinstance(term, Bundle):
+        return np.add.reduce(buffer.take(term.where, axis=0)).reshape(*term.shape, -1)
     if isinstance(term, Term):
         if isinstance(term.where, slice):
             return buffer[term.where].reshape(*term.shape, -1)
@@ -161,40 +165,48 @@ def _value(term: Term | Sum, buffer: Vectors) -> np.ndarray:
     return total
 
 
-def distribute(term: Term | Sum, joint: np.ndarray, buffer: Vectors) -> None:
+def distribute(term: Term | Bundle | Sum, joint: np.ndarray, buffer: Vectors) -> None:
     """Replace each table that a term reads by its marginal."""
     joint = marginal(joint, (*term.shape, buffer.shape[1]))
     if isinstance(term, Sum):
         for part in term.parts:
             distribute(part, joint, buffer)
+    elif isinstance(term, Bundle):
+        buffer[term.where] = term.summing @ joint.reshape(-1, buffer.shape[1])
     else:
         is_slice = isinstance(term.where, slice)
         buffer[term.where] = joint.reshape(-1, buffer.shape[1]) if is_slice else joint
 
 
+@np.errstate(over="ignore")
 def normalise(table: Table) -> tuple[Vectors, Vectors]:
     """Turn log-weights into distributions over the first axis, in place.
 
     Their log-normaliser is returned as (peak, total), for peak + ln total.
     """
-    peak = np.maximum.reduce(table, initial=LOWEST)
-    with np.errstate(over="ignore"):
-        table -= peak
-    total = np.add.reduce(np.exp(table, out=table))
+    peak = _over_rows(np.maximum, table)
+    table -= np.maximum(peak, LOWEST, out=peak)
+    total = _over_rows(np.add, np.exp(table, out=table))
     table /= np.maximum(total, 1)  # The peak counts 1, unless all is forbidden.
     return peak, total
 
 
+def _over_rows(operation: np.ufunc, table: Table) -> Vectors:
+    """Most stages sum one binary variable, for which `reduce` takes twice as long."""
+    return operation(table[0], table[1]) if len(table) == 2 else operation.reduce(table)
+
+
+@np.errstate(over="ignore", divide="ignore")
 def _send_up(stage: Stage, buffers: Sequence[Vectors]) -> list[Table]:
     """Add a stage's messages to the buffers, and give its conditional distributions."""
     conditionals, (peak, total), changes = _condition(stage, buffers)
-    with np.errstate(over="ignore", divide="ignore"):
-        peak += np.log(total, out=total)
-        for buffer, message in zip(buffers, [peak, *changes], strict=True):
-            buffer[stage.messages] += message
+    peak += np.log(total, out=total)
+    for buffer, message in zip(buffers, [peak, *changes], strict=True):
+        buffer[stage.messages] += message
     return conditionals
 
 
+@np.errstate(over="ignore")
 def _condition(
     stage: Stage, buffers: Sequence[Vectors]
 ) -> tuple[list[Table], tuple[Vectors, Vectors], list[Vectors]]:
@@ -203,14 +215,13 @@ def _condition(
     Returns the conditionals with their derivatives, m as (peak, total) for peak + ln total, and
     the derivatives of m.
     """
-    with np.errstate(over="ignore"):
-        table = assemble(stage, buffers[0])
+    table = assemble(stage, buffers[0])
     peak, total = normalise(table)
     # With c = exp(z - m), m' = Σ c z' and c' = c (z' - m'). Leibniz's rule gives the rest.
     conditionals, changes, centred = [table], [], {}
     for subset in range(1, len(buffers)):
         change = assemble(stage, buffers[subset])
-        splits = [(part, subset - part) for part in _subsets(subset & (subset - 1)) if part]
+        splits = [(part, subset - part) for part in _subsets(subset & (subset - 1))]
         derivative = sum((conditionals[a] * centred[b] for a, b in splits), table * change)
         changes.append(np.add.reduce(derivative))
         derivative -= table * changes[-1]
@@ -226,13 +237,13 @@ def _send_down(stage: Stage, buffers: Sequence[Vectors], conditionals: list[Tabl
         joint = conditionals[subset]
         joint *= buffers[0][stage.messages]
         for part in _subsets(subset):
-            if part:
-                joint += conditionals[subset - part] * buffers[part][stage.messages]
+            joint += conditionals[subset - part] * buffers[part][stage.messages]
         distribute(stage.terms, joint.reshape(*stage.shape, -1), buffer)
 
 
-def _subsets(mask: int) -> Iterator[int]:
-    return (part for part in range(mask + 1) if part & mask == part)
+def _subsets(mask: int) -> list[int]:
+    """Those that are not empty."""
+    return [part for part in range(1, mask + 1) if part & mask == part]
 
 
 def _trace_back(

@@ -11,17 +11,17 @@ import numpy as np
 
 Shape = tuple[int, ...]
 
-_SMALL = 2**11
+_SMALL = 2**10
 _INNER_LOOP = 32
 
 
 def add(left: np.ndarray, right: np.ndarray, overwrite: bool) -> np.ndarray:
     """`left + right`, for arrays with as many axes. With `overwrite`, `left` may be reused."""
-    shape = tuple(map(max, left.shape, right.shape))
+    shape = _broadcast(left.shape, right.shape)
     in_place = overwrite and left.shape == shape
     if (split := _tail_start(shape)) is None:
         return np.add(left, right, out=left if in_place else None)
-    left, right = (_along_tail(table, shape, split) for table in (left, right))
+    left, right = _along_tail(left, shape, split), _along_tail(right, shape, split)
     return np.add(left, right, out=left if in_place else None).reshape(shape)
 
 
@@ -35,10 +35,15 @@ def marginal(table: np.ndarray, shape: Shape) -> np.ndarray:
     head, tail = table.shape[:split], table.shape[split:]
     table = table.reshape(*head, -1)
     if head != shape[:split]:
-        table = table.sum(_summed_axes(head, shape[:split]))
+        table = np.add.reduce(table, _summed_axes(head, shape[:split]))
     if tail != shape[split:]:
         table = table.reshape(-1, math.prod(tail)) @ _summing_matrix(shape[split:], tail)
     return table.reshape(shape)
+
+
+@functools.lru_cache(4096)
+def _broadcast(left: Shape, right: Shape) -> Shape:
+    return tuple(map(max, left, right))
 
 
 @functools.lru_cache(4096)
@@ -70,5 +75,6 @@ def _repeats(small: Shape, large: Shape) -> np.ndarray:
     return np.broadcast_to(np.arange(math.prod(small)).reshape(small), large).ravel()
 
 
+@functools.lru_cache(32)
 def _summing_matrix(small: Shape, large: Shape) -> np.ndarray:
     return (_repeats(small, large)[:, None] == np.arange(math.prod(small))).astype(np.float64)

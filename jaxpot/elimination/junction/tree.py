@@ -1,6 +1,7 @@
 """The search for a junction tree that fits in memory."""
 
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -101,10 +102,16 @@ def tree_of(graph: PrimalGraph, order: list[int]) -> JunctionTree | None:
     position = {variable: place for place, variable in enumerate(order)}
     cliques: dict[int, Clique] = {}  # By the last variable that each sums.
     widest_child: dict[int, tuple[int, int]] = {}
+    message_size: dict[int, int] = {}
+
+    def entries(variables: Iterable[int]) -> int:
+        return math.prod(map(states.__getitem__, variables))
+
     for variable in order:
         later = [a for a in adjacent.pop(variable) if a in adjacent]
-        if len(later) > 64 or math.prod(states[a] for a in later) > MAX_TABLE:
+        if len(later) > 64 or (size := entries(later)) > MAX_TABLE:
             return None
+        message_size[variable] = size
         later.sort(key=position.__getitem__)
         width, child = widest_child.get(variable, (0, -1))
         if width > len(later):  # This clique lies within its child's.
@@ -115,8 +122,8 @@ def tree_of(graph: PrimalGraph, order: list[int]) -> JunctionTree | None:
         if later:
             adjacent[later[0]].update(later[1:])
             widest_child[later[0]] = max(widest_child.get(later[0], (0, 0)), (len(later), variable))
-    tables = [math.prod(states[a] for a in variables) for variables, _ in cliques.values()]
-    messages = [math.prod(states[a] for a in members[k:]) for members, k in cliques.values()]
+    messages = [message_size[last] for last in cliques]
+    tables = [message_size[last] * entries(members[:k]) for last, (members, k) in cliques.items()]
     # At worst every table is kept, beside the messages and the work on the largest table.
     memory = 8 * (sum(tables) + sum(messages) + 3 * max(tables, default=0) // 2)
     return JunctionTree(order, list(cliques.values()), sum(tables), memory)
