@@ -22,6 +22,7 @@ from jaxpot.regions.structure import Structure
 MEMORY = 3 * 2**30
 SECONDS_PER_ENTRY = 1.5e-8
 _LARGE = 2**12  # From this size on, a table gains nothing from sharing a stage.
+_MERGED = 2**14  # Cliques are merged up to this size, which stays in the cache.
 
 
 class Stage(NamedTuple):
@@ -48,7 +49,7 @@ class Plan(NamedTuple):
     def cost(self, batch: int = 1) -> float:
         """The nominal seconds of both passes."""
         entries = sum(math.prod(stage.shape) for stage in self.stages)
-        return SECONDS_PER_ENTRY * batch * (entries + self.buffer_size) + 4e-5 * len(self.stages)
+        return SECONDS_PER_ENTRY * batch * (entries + self.buffer_size) + 6e-5 * len(self.stages)
 
     @property
     def buffer_size(self) -> int:
@@ -72,7 +73,7 @@ def plan_for(structure: Structure, memory: float = MEMORY) -> Plan:
 
 
 def plan_of(structure: Structure, tree: JunctionTree) -> Plan:
-    cliques = [*tree.cliques, Clique((), 0)]
+    cliques = [*_merged(tree, structure.states.tolist()), Clique((), 0)]
     owner = {v: number for number, (members, k) in enumerate(cliques) for v in members[:k]}
 
     def clique_of(variables: tuple[int, ...]) -> int:
@@ -88,6 +89,26 @@ def plan_of(structure: Structure, tree: JunctionTree) -> Plan:
         height[parent] = max(height[parent], height[number] + 1)
     stages = [stage for stage, _ in staged(structure, nodes)]
     return Plan(stages, structure.variables, tree.memory + 8 * flat.size(structure))
+
+
+def _merged(tree: JunctionTree, states: list[int]) -> Iterator[Clique]:
+    """The cliques, each merged into its parent where that saves a message and adds no entries."""
+    cliques = list(tree.cliques)
+    owner = {v: number for number, (members, k) in enumerate(cliques) for v in members[:k]}
+    position = {variable: place for place, variable in enumerate(tree.order)}
+    sizes = [math.prod(map(states.__getitem__, members)) for members, _ in cliques]
+    for number, (members, summed) in enumerate(cliques):
+        if summed < len(members):
+            parent = owner[members[summed]]
+            size = sizes[parent] * math.prod(map(states.__getitem__, members[:summed]))
+            if size <= min(sizes[parent] + sizes[number], _MERGED):
+                union = sorted(
+                    members[:summed] + cliques[parent].variables, key=position.__getitem__
+                )
+                cliques[parent] = Clique(tuple(union), summed + cliques[parent].summed)
+                sizes[parent] = size
+                continue
+        yield cliques[number]
 
 
 def staged(structure: Structure, nodes: Sequence[Node]) -> Iterator[tuple[Stage, list[int]]]:

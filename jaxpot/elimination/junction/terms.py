@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Int
 
 from jaxpot.elimination.junction.tables import Shape
 
 _NESTED = 2**10  # From this size on, the order of additions matters.
 _LONG_SLICE = 2**8  # Shorter tables on the same axes are gathered at once.
-_BUNDLED_ENTRIES, _BUNDLED_TABLES = 16, 32
+_BUNDLED_ENTRIES, _BUNDLED_TABLES = 32, 32
 
 
 class Strided(NamedTuple):
@@ -47,7 +47,7 @@ class Bundle(NamedTuple):
 
     shape: Shape
     where: Int[np.ndarray, "tables entry"]
-    summing: Float[np.ndarray, "tables entry entry"]
+    summing: Bool[np.ndarray, "tables entry entry"]
 
 
 class Sum(NamedTuple):
@@ -134,14 +134,14 @@ def _offsets(lengths: Shape, strides: Sequence[int]) -> Int[np.ndarray, " entry"
 
 def _pattern(
     lengths: Shape, layouts: tuple[tuple[Shape, Shape], ...]
-) -> tuple[Int[np.ndarray, "tables entry"], Float[np.ndarray, "tables entry entry"]]:
+) -> tuple[Int[np.ndarray, "tables entry"], Bool[np.ndarray, "tables entry entry"]]:
     """The offsets and the summing matrices of a bundle, from each table's axes and strides."""
     strides = [[0] * len(lengths) for _ in layouts]
     for row, layout in zip(strides, layouts, strict=True):
         for axis, stride in zip(*layout, strict=True):
             row[axis] = stride
     offsets = np.array(strides, int) @ _joint_states(lengths)
-    return offsets, (offsets[:, :, None] == offsets[:, None]).astype(np.float64)
+    return offsets, offsets[:, :, None] == offsets[:, None]
 
 
 @functools.cache  # Few shapes are small enough for a bundle.
