@@ -87,6 +87,7 @@ def infer(
     else:
         problem = Simplified(model, reduced)
         solution = _bounded(diffusion.on_clusters(problem, clusters), problem, memory, effort)
+        solution = problem.restored(solution)
     _report(solution, throw)
     if on_answer is not None and not is_impossible(solution):
         on_answer(solution)
@@ -116,18 +117,19 @@ def _climb(
     if tree is not None and effort.is_timed and tree[0].cost() > max(0.8 * effort.left, 0.05):
         tree = None
     if tree is not None and (on_answer is None or tree[0].cost() < _QUICK):
-        return problem.by_junction_tree(*tree, progress)
+        return problem.restored(problem.by_junction_tree(*tree, progress))
 
     ladder = Ladder(problem, memory, effort, progress)
     rungs = ladder.first_rungs()
     with bar(None, " s", progress) as shown:
         for rung in rungs if tree else itertools.chain(rungs, ladder.later_rungs(diffusion)):
             if (exact := rung()) is not None:
-                return exact
+                return problem.restored(exact)
             if on_answer is not None:
-                on_answer(ladder.findings.answer())
+                on_answer(problem.restored(ladder.findings.answer()))
             shown.update(effort.total - effort.left - shown.n)
-    return ladder.findings.answer() if tree is None else problem.by_junction_tree(*tree, progress)
+    last = ladder.findings.answer() if tree is None else problem.by_junction_tree(*tree, progress)
+    return problem.restored(last)
 
 
 def _bounded(solution: Solution, problem: Simplified, memory: float, effort: Effort) -> Solution:

@@ -12,6 +12,8 @@ from jaxpot.regions.structure import Structure
 
 Cluster = frozenset[int]
 
+_PARTS_TRIED = 16  # In a dense model, trying every part for every table would take quadratic time.
+
 
 class Buckets(NamedTuple):
     """The parts of each bucket, in the order of elimination.
@@ -29,6 +31,11 @@ class Buckets(NamedTuple):
     @property
     def splits(self) -> int:
         return sum(map(len, self.parts)) - len(self.parts)
+
+    @property
+    def cost(self) -> float:
+        """The nominal seconds to plan their sums and make two passes, but for the entries."""
+        return 6e-5 * len(self.parts) + 4e-4 * self.splits
 
 
 def split_buckets(structure: Structure, order: list[int], entries: int) -> Buckets:
@@ -53,7 +60,8 @@ def split_buckets(structure: Structure, order: list[int], entries: int) -> Bucke
         parts: list[Cluster] = []
         sizes: list[int] = []
         for scope in sorted(waiting.pop(variable), key=size, reverse=True):
-            growths = ((size(scope - part), number) for number, part in enumerate(parts))
+            recent = range(max(len(parts) - _PARTS_TRIED, 0), len(parts))
+            growths = ((size(scope - parts[number]), number) for number in recent)
             fits = [
                 (by, number) for by, number in growths if by == 1 or by * sizes[number] <= entries
             ]

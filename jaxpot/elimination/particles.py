@@ -5,6 +5,7 @@ product over the parts' messages. The upper bound times the product of those wei
 estimate of Z, and resampling keeps it so.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,10 +16,14 @@ from jaxpot.elimination.weighted_buckets import Choice, WeightedBuckets
 
 
 class Particles(NamedTuple):
-    """Joint states with their weights, whose mean estimates Z."""
+    """Joint states with their weights, whose mean estimates Z.
+
+    `normalisers` has the log of that mean after each step of a `Sampler`.
+    """
 
     states: Int[np.ndarray, "variable count"]
     log_weights: Float[np.ndarray, " count"]
+    normalisers: Sequence[float] = ()
 
     @property
     def log_partition(self) -> float:
@@ -50,20 +55,39 @@ class Sampler:
     def draw(self, count: int, random: np.random.Generator) -> Particles:
         states = np.zeros((len(self._drawn_at), count), self._dtype)
         log_weights, resamplings = np.full(count, self._bound), []
+        normaliser, normalisers = self._bound, []
         for step, choice in enumerate(self._choices):
             cumulative, gain = _cumulative_weights(choice, states)
             if len(choice.stages) > 1:  # With one part for each variable, every gain is 0.
                 log_weights += gain
-                if (found := _resample(log_weights, random)) is not None:
-                    ancestors, log_weights[:] = found
+                normaliser, ancestors = _resample(log_weights, random)
+                if ancestors is not None:
+                    log_weights[:] = normaliser
                     live = np.flatnonzero((self._drawn_at < step) & (self._last_read >= step))
                     states[live] = states[live].take(ancestors, axis=1)
                     cumulative = cumulative.take(ancestors, axis=2)
                     resamplings.append((step, ancestors))
+            normalisers.append(normaliser)
             level = (1 - random.random(cumulative.shape[1:], np.float32)) * cumulative[-1]
             states[choice.variables] = (cumulative[:-1] < level).sum(axis=0, dtype=self._dtype)
         self._follow_lineages(states, resamplings)
-        return Particles(states, log_weights)
+        return Particles(states, log_weights, normalisers)
+
+    def neglect(
+        self, states: Int[np.ndarray, "variable count"], normalisers: Sequence[float]
+    ) -> Float[np.ndarray, " count"]:
+        """By how many nats some step gave each state's beginning less than the state's own share.
+
+        Beyond the log of the number of particles, the sampler cannot reach a state that it should.
+        """
+        totals, least = np.full(states.shape[1], self._bound), np.full(states.shape[1], np.inf)
+        share = totals
+        for choice, normaliser in zip(self._choices, normalisers, strict=True):
+            chosen = np.take_along_axis(choice.scores(states), states[None, choice.variables], 0)
+            totals = totals + chosen[0].sum(axis=0, dtype=np.float64)
+            share = totals - normaliser
+            least = np.minimum(least, share)
+        return share - least
 
     def _follow_lineages(self, states: np.ndarray, resamplings: list) -> None:
         """Apply to each variable the resamplings that came after it was last read."""
@@ -88,15 +112,14 @@ def _cumulative_weights(choice: Choice, states: np.ndarray) -> tuple[np.ndarray,
 
 def _resample(
     log_weights: np.ndarray, random: np.random.Generator
-) -> tuple[np.ndarray, float] | None:
-    """Systematic ancestors and their common log-weight, once under half the particles count."""
+) -> tuple[float, np.ndarray | None]:
+    """The log of the mean weight, and ancestors if fewer than half of the particles count."""
     count, peak = len(log_weights), log_weights.max()
     if peak == -np.inf:
-        return None
+        return peak, None
     weights = np.exp(log_weights - peak)
-    if weights.sum() ** 2 >= 0.5 * count * (weights @ weights):
-        return None
-    return systematic(weights, count, random), peak + np.log(weights.mean())
+    is_even = weights.sum() ** 2 >= 0.5 * count * (weights @ weights)
+    return peak + np.log(weights.mean()), None if is_even else systematic(weights, count, random)
 
 
 def systematic(weights: np.ndarray, count: int, random: np.random.Generator) -> np.ndarray:

@@ -90,7 +90,8 @@ def sample(
     most = MAX_SAMPLED_STATES // max(structure.variables, 1)
     samples = count(samples, "samples", most, least=int(weighted))
     energies, offset = centred_on_host(energies)
-    inputs = jax.lax.stop_gradient(checked_inputs(structure, energies, beta, evidence))
+    inputs = checked_inputs(structure, energies, beta, evidence)
+    inputs = _without_derivative(inputs) if weighted else jax.lax.stop_gradient(inputs)
     weights, bad = log_weights(structure, *inputs)
     query = None
     with contextlib.suppress(*[TooWideError] * weighted):
@@ -122,6 +123,19 @@ def sample(
         return drawn
     survived = ~jnp.isnan(log_partition), ConvergenceError(_NO_SURVIVOR)
     return require_all(require_success(drawn, status), [survived], throw=True)
+
+
+@jax.custom_jvp
+def _without_derivative(inputs: Any) -> Any:
+    return inputs
+
+
+@_without_derivative.defjvp
+def _refuse_derivative(*_: Any) -> Any:
+    raise ValueError(
+        "weighted samples have no derivative. Pass energies and beta through jax.lax.stop_gradient,"
+        " and differentiate a weighted mean of the samples' energies"
+    )
 
 
 def _normalised(found: Particles | None, samples: int, variables: int) -> list[np.ndarray]:

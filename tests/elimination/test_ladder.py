@@ -10,6 +10,8 @@ import pytest
 import jaxpot as jp
 from jaxpot.elimination.effort import Effort
 from jaxpot.elimination.ladder import climb, diffusion
+from jaxpot.elimination.ladder.phases import with_relabelled_phases
+from jaxpot.elimination.ladder.simplified import Simplified
 from jaxpot.elimination.simplify import simplify
 from jaxpot.regions.structure import Structure
 from tests.inference.awkward import assert_solves, graph_of, law, random_model, spin_glass
@@ -92,6 +94,43 @@ def test_samples_judge_the_diffusion(monkeypatch, beta):
     assert_solves(solution, model, tolerance=1e-9 if beta == 1 else 0.03)
 
 
+@pytest.mark.parametrize("field", [0.0, 0.02])
+def test_a_diffusion_that_breaks_a_symmetry_is_mixed_with_its_images(field):
+    edges, fields = jp.lattice((3, 3), periodic=True), field * np.tile([0, 1, 2], (9, 1))
+    energies = [np.broadcast_to(-4 * np.eye(3), (18, 3, 3)), fields]
+    model = jp.Model([edges, np.arange(9)[:, None]], 3, energies)
+    reduced = simplify(Structure(model.scopes, 3), energies, model.evidence)
+    problem, (truth, joint) = Simplified(model, reduced), law(model)
+    ordered = problem.independent(np.tile([1e-9, 1, 1e-9], 9))
+    one_phase = problem.solution(ordered @ problem.log_weights, ordered)
+    mixed = problem.restored(with_relabelled_phases(problem, one_phase))
+    assert mixed.log_partition == pytest.approx(truth, abs=1e-4)
+    np.testing.assert_allclose(mixed.marginals, padded_marginals(joint), atol=1e-4)
+    uniform = problem.solution(0.0, problem.independent(np.full(27, 1 / 3)))
+    assert with_relabelled_phases(problem, uniform) is uniform
+
+
+@pytest.mark.parametrize("penalty", [30.0, 1e6])
+def test_runs_that_all_miss_a_mode_are_not_believed(rough, monkeypatch, penalty):
+    monkeypatch.setattr(climb, "_MOST_SAMPLES", 2**13)
+    edges, fields = (
+        np.transpose(np.triu_indices(10, 1)),
+        np.random.default_rng(1).normal(size=(10, 3)),
+    )
+    energies = [np.broadcast_to(penalty * np.eye(3), (45, 3, 3)), fields]
+    with pytest.warns(UserWarning, match="are guesses"):
+        found = jp.infer(jp.Model([edges, np.arange(10)[:, None]], 3, energies), memory=1)
+    assert not found.converged and found.standard_error is None
+
+
+@pytest.mark.parametrize("memory", [1, 3000])
+def test_a_huge_constant_changes_no_marginal(rough, memory):
+    model = jp.Model([*TORUS.scopes, [[0]]], 2, [*TORUS.energies, [[1e20, 1e20]]])
+    found = jp.infer(model, memory=memory)
+    assert found.bounds[0] <= found.log_partition == -1e20 <= found.bounds[1]
+    np.testing.assert_allclose(found.marginals, padded_marginals(law(TORUS)[1]), atol=0.04)
+
+
 def test_with_no_time_there_are_bounds_and_a_warning():
     with pytest.warns(UserWarning, match="are guesses"):
         solution = jp.infer(TORUS, seconds=0, memory=1)
@@ -146,6 +185,15 @@ def test_weighted_samples_follow_the_law(memory):
     assert drawn.log_partition == pytest.approx(truth - 0.8 * 3200, abs=0.03)
     means = np.asarray(drawn.weights) @ np.asarray(drawn.states)
     np.testing.assert_allclose(means, padded_marginals(joint)[:, 1], atol=0.02)
+
+
+def test_weighted_samples_refuse_a_derivative():
+    def estimate(beta):
+        key = jax.random.key(0)
+        return jp.sample(graph_of(TORUS), TORUS.energies, key, 9, beta, weighted=True).log_partition
+
+    with pytest.raises(ValueError, match="no derivative"):
+        jax.grad(estimate)(1.0)
 
 
 def test_weighted_samples_that_all_die_are_an_error():

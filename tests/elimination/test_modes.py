@@ -119,6 +119,15 @@ def test_marginal_map_against_enumeration(little_work, memory, count):
             )
 
 
+def test_a_huge_constant_proves_no_marginal_map(little_work):
+    edges, query = jp.lattice((4, 4)), range(0, 16, 2)
+    tables = np.random.default_rng(5).normal(size=(24, 2, 2))
+    model = jp.Model([edges, [[0]]], 2, [tables, [[1e12, 1e12]]])
+    found = jp.infer_marginal_map(model, query, memory=600)
+    summed = law(jp.Model([edges], 2, [tables]))[1].sum(tuple(range(1, 16, 2)))
+    assert not found.exact or summed[tuple(found.state)] == summed.max()
+
+
 def test_a_sum_that_is_too_wide_gives_no_energy(little_work):
     mode = jp.infer_marginal_map(spin_glass((5, 5)), [3], memory=200)
     assert np.isnan(mode.energy) and np.isfinite(mode.bound) and not mode.exact

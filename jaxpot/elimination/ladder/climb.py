@@ -10,6 +10,7 @@ from jaxpot.elimination.ladder.coarse_bounds import mean_field, upper_bound
 from jaxpot.elimination.ladder.cutsets import affordable_conditioning, narrowing_conditioning
 from jaxpot.elimination.ladder.diffusion import Diffusion, is_impossible
 from jaxpot.elimination.ladder.findings import Findings
+from jaxpot.elimination.ladder.phases import with_relabelled_phases
 from jaxpot.elimination.ladder.runs import GROUPS, Runs, run_cost
 from jaxpot.elimination.ladder.simplified import Simplified, with_fields
 from jaxpot.elimination.mini_bucket_sizes import (
@@ -74,14 +75,15 @@ class Ladder:
 
     def mini_buckets(self, effort: Effort) -> Solution | None:
         """Lower the upper bound, and try the sampler that comes with it."""
-        planning = 3 * splitting_cost(self._structure)
-        if 2 * planning > effort.left:
+        if 6 * splitting_cost(self._structure) > effort.left:
             return None
         buckets = largest_buckets(
             self._structure, self._some_orders(), self.memory, effort.part(0.65)
         )
+        if buckets.cost > max(effort.left, self.effort.left / 4):
+            return None
         weighted = WeightedBuckets(self._structure, self._log_weights, buckets)
-        effort.spend(planning)
+        effort.spend(3 * splitting_cost(self._structure))
         tighten(weighted, effort.part(0.65))
         sampler, findings = Sampler(weighted), self.findings
         effort.spend(weighted.pass_cost / 2)
@@ -105,7 +107,7 @@ class Ladder:
         memory = min(self.memory, _MEMORY_FOR_SEARCH)
         try:
             for answer in best_states(problem, search, memory, None, False) if problem else ():
-                best = answer.state
+                best = answer
                 if search.left < improving:
                     break
         except ConvergenceError:
@@ -113,7 +115,8 @@ class Ladder:
         if best is None:
             findings.upper = -np.inf
         else:
-            findings.add_states(best[:, None])
+            findings.add_states(best.state[:, None])
+            findings.upper = min(findings.upper, best.bound + np.log(self._structure.states).sum())
         return self._if_impossible()
 
     def cutset_conditioning(self) -> Solution | None:
@@ -135,7 +138,8 @@ class Ladder:
     def lower_bounds(self, effort: Effort) -> None:
         """From independent variables, and from exact sums around the best states."""
         findings, planning = self.findings, 4 * splitting_cost(self._structure)
-        self._mean_field(findings.guess, effort.part(0.15))
+        marginals = self._mean_field(findings.guess, effort.part(0.15))
+        findings.guess = findings.guess if findings.runs else marginals
         if findings.states.size:
             certain = flat.agreeing(self._structure, findings.states[:, 0])
             self._mean_field(certain.astype(float), effort.part(0.15))
@@ -155,7 +159,8 @@ class Ladder:
         found = diffusion.within(self.problem, effort, is_needed, known)
         if found is not None and is_impossible(found):
             return found
-        self.findings.diffusion = found
+        if found is not None:
+            self.findings.diffusion = with_relabelled_phases(self.problem, found)
         return None
 
     def sample(self, effort: Effort) -> None:

@@ -49,13 +49,15 @@ class Conditioning:
     def sum(
         self, log_weights: np.ndarray, effort: Effort | None = None, progress: bool | None = False
     ) -> tuple[float, np.ndarray]:
-        """ln Z and the marginals, or a `TimeoutError` if a time limit passes first."""
+        """ln Z and the marginals, or a `TimeoutError` once it is clear that time will run out."""
         log_partition, marginals = -np.inf, np.zeros_like(log_weights)
-        count = math.prod(self._states)
+        count, allowed = math.prod(self._states), 0.0 if effort is None else effort.left
         with bar(count, " states", progress) as shown:
             for start in range(0, count, self._batch):
-                if effort is not None and effort.is_timed and effort.left <= 0:
-                    raise TimeoutError
+                if effort is not None and effort.is_timed:
+                    spent = allowed - effort.left
+                    if spent > allowed / 10 and spent * count > allowed * start:
+                        raise TimeoutError
                 numbers = np.arange(start, min(start + self._batch, count))
                 entries = self._given(np.array(np.unravel_index(numbers, (1, *self._states)))[1:])
                 logs, given = sum_product(self._plan, log_weights[entries])

@@ -125,6 +125,7 @@ class Diffusion(NamedTuple):
             log_marginals=flat.padded_logs(np, reduced.whole, logs),
             marginals=flat.padded_states(reduced.whole, whole),
             factor_marginals=flat.shaped_like(problem.model.energies, whole),
+            energy=found.energy - problem.offset,
             method=_describe(rule),
             names=problem.model.names,
         )

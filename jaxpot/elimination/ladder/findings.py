@@ -3,7 +3,6 @@
 import numpy as np
 from jaxtyping import Float, Int
 
-from jaxpot.elimination import flat
 from jaxpot.elimination.ladder.runs import Runs
 from jaxpot.elimination.ladder.simplified import Simplified, with_fields
 from jaxpot.inference.solution import Solution
@@ -11,6 +10,7 @@ from jaxpot.inference.status import Status
 
 # By Markov's inequality, sampling overshoots ln Z by so much once in a thousand times at most.
 _MOST_OVERSHOOT = 7.0
+_STATES_CHECKED = 8
 _SAMPLING_ROUNDING = 1e-6  # For each variable. The samplers work in float32.
 
 
@@ -42,18 +42,24 @@ class Findings:
     @property
     def bounds(self) -> tuple[float, float]:
         """With room for the rounding of the sums behind them."""
-        logs = np.where(np.isfinite(self.problem.log_weights), np.abs(self.problem.log_weights), 0)
-        slack = 1e-12 * (1 + np.maximum.reduceat(logs, self.problem.selector.starts).sum())
+        logs = np.where(self.problem.log_weights > -np.inf, self.problem.log_weights, 0)
+        scale = -np.minimum.reduceat(logs, self.problem.selector.starts).sum()
+        slack = 1e-12 * (1 + len(logs) + scale)
         return float(self.lower - slack), float(self.upper + slack)
 
     @property
     def trusted_runs(self) -> Runs | None:
-        """The runs, if they agree with each other and with the bounds."""
-        if self.runs is None or (error := self.runs.standard_error) == np.inf:
+        """The runs, if they agree with each other and nothing shows that they miss a mode."""
+        runs, states = self.runs, self.problem.structure.states
+        if runs is None or (error := runs.standard_error) == np.inf:
             return None
-        room = 4 * error + _SAMPLING_ROUNDING * (1 + self.problem.structure.variables)
-        is_within = self.lower - room <= self.runs.log_partition <= self.upper + room
-        return self.runs if is_within else None
+        room = 4 * error + _SAMPLING_ROUNDING * (1 + len(states))
+        if not self.lower - room <= runs.log_partition <= self.upper + room:
+            return None
+        # So loose a bound guides worse than chance would, and every run goes the same wrong way.
+        if self.upper - runs.log_partition > 2 * np.log(states).sum() + room:
+            return None
+        return runs if runs.can_reach(self.states[:, :_STATES_CHECKED]) else None
 
     def answer(self) -> Solution:
         bounds, runs, diffusion = self.bounds, self.trusted_runs, self.diffusion
@@ -81,7 +87,7 @@ class Findings:
     def _guess(self) -> Solution:
         (lower, upper), runs = self.bounds, self.runs
         marginals = self.problem.independent(self.guess)
-        estimate = upper if lower == -np.inf else (lower + upper) / 2
+        estimate = upper if lower == -np.inf else lower  # The lower bound is usually the nearer.
         if runs is not None:
             estimate = float(np.clip(runs.log_partition, lower, upper))
             marginals = (marginals + runs.marginals) / 2
@@ -98,8 +104,5 @@ class Findings:
 
         Their squared distance is the sum of the two squared errors.
         """
-        whole = self.problem.reduced.whole
-        kept = self.problem.states_of(self.problem.reduced.restriction.entries)
-        states = np.asarray(diffusion.marginals)[flat.has_state(whole)]
-        distance = runs.distance(states[kept - flat.table_starts(whole)[-1]])
+        distance = runs.distance(self.problem.states_of(self.problem.marginals_of(diffusion)))
         return distance**2 < 3 * runs.marginal_error**2

@@ -1,7 +1,9 @@
 """Estimates from independent runs of a sampler, with their errors."""
 
+from collections.abc import Sequence
+
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from jaxpot.elimination.ladder.simplified import Simplified
 from jaxpot.elimination.particles import Particles, Sampler
@@ -28,6 +30,7 @@ class Runs:
     ) -> None:
         self.problem, self.sampler, self.particles, self.guess = problem, sampler, particles, guess
         self.count, self.states = 0, np.zeros((problem.structure.variables, 0), int)
+        self._normalisers: Sequence[float] = ()
         self._marginals = np.zeros_like(problem.log_weights)
         self._group_logs = np.full(GROUPS, -np.inf)
         self._group_marginals = np.zeros((GROUPS, len(guess)))
@@ -46,7 +49,7 @@ class Runs:
         group, self.count = self.count % GROUPS, self.count + 1
         if (log := particles.log_partition) == -np.inf:
             return
-        found = self._frequencies(particles)
+        found, self._normalisers = self._frequencies(particles), particles.normalisers
         _, self._marginals = _pooled(self._total, self._marginals, log, found)
         self._group_logs[group], self._group_marginals[group] = _pooled(
             self._group_logs[group],
@@ -91,6 +94,12 @@ class Runs:
     def spread(self) -> float:
         """By how much the best group's ln Z exceeds the median."""
         return float(self._group_logs.max() - np.sort(self._group_logs)[GROUPS // 2])
+
+    def can_reach(self, states: Int[np.ndarray, "variable count"]) -> bool:
+        """Whether a run could draw each of these states as often as its weight asks."""
+        with np.errstate(invalid="ignore"):
+            neglect = self.sampler.neglect(states, self._normalisers)
+        return bool((neglect < np.log(self.samples)).all())
 
     def distance(self, marginals: Float[np.ndarray, " state"]) -> float:
         """As `marginal_error`, from other marginals."""

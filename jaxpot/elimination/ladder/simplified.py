@@ -22,20 +22,21 @@ class Simplified:
     """A model without its observed variables and impossible states.
 
     Marginals are flat vectors of `reduced`. Elimination works on `narrowed`, whose factors have
-    lost the variables that they ignore.
+    lost the variables that they ignore. The largest entry of each table is moved into `offset`,
+    since a large constant would round the rest away, and `restored` puts it back.
     """
 
     def __init__(self, model: Model, reduced: Reduced) -> None:
-        self.model, self.reduced = model, reduced
-        self.structure, self.log_weights = reduced.structure, reduced.log_weights
+        self.model, self.structure = model, reduced.structure
+        self.selector = flat.Selector(self.structure)
+        peaks = np.maximum.reduceat(reduced.log_weights, self.selector.starts)
+        self.offset, self._offset_error = peaks.sum(), 1e-14 * np.abs(peaks).sum()
+        self.log_weights = reduced.log_weights - peaks[self.selector.table_of]
+        self.reduced = reduced._replace(log_weights=self.log_weights)
 
     @functools.cached_property
     def narrowed(self) -> Narrowed:
         return Narrowed(self.structure, self.log_weights)
-
-    @functools.cached_property
-    def selector(self) -> flat.Selector:
-        return flat.Selector(self.structure)
 
     @property
     def has_zeros(self) -> bool:
@@ -44,6 +45,11 @@ class Simplified:
     def states_of(self, vector: np.ndarray) -> Float[np.ndarray, " state"]:
         """The variables' own part of a flat vector, of either model."""
         return vector[len(vector) - int(self.structure.states.sum()) :]
+
+    def marginals_of(self, solution: Solution) -> Float[np.ndarray, " entry"]:
+        states = np.asarray(solution.marginals)[flat.has_state(self.reduced.whole)]
+        whole = np.concatenate([*map(np.ravel, solution.factor_marginals), states])
+        return whole[self.reduced.restriction.entries]
 
     def likeliest(self, marginals: Float[np.ndarray, " state"]) -> np.ndarray:
         padded = np.zeros((exists := flat.has_state(self.structure)).shape)
@@ -105,6 +111,17 @@ class Simplified:
             np, self.reduced.whole, self.model.energies, 1.0, *numbers, whole, Status.CONVERGED
         )
         return with_fields(found, bounds=(float(log_partition),) * 2, names=self.model.names)
+
+    def restored(self, solution: Solution) -> Solution:
+        """A solution for the model with its offset, which only its `energy` had so far."""
+        assert solution.bounds is not None
+        margins = np.array([-1, 1]) * (0 if solution.exact else self._offset_error)
+        return with_fields(
+            solution,
+            log_partition=solution.log_partition + self.offset,
+            free_energy=solution.free_energy - self.offset,
+            bounds=tuple((np.add(solution.bounds, margins) + self.offset).tolist()),
+        )
 
 
 def impossible(model: Model, structure: Structure) -> Solution:

@@ -69,6 +69,7 @@ class Dual:
         )
         self.seconds_to_build = 4 * self.seconds + 1.5e-6 * regions.shape[0] + 2e-4 * len(scopes)
 
+    @np.errstate(over="ignore")
     def sweep(self, temperature: float) -> None:
         weights = self.problem.log_weights
         for inner, outer, message_of_outer, inner_of_message, tables in self._steps:

@@ -37,13 +37,15 @@ def best_queries(
 ) -> Iterator[Answer]:
     """The best answer after each step. There is none if no state has positive weight."""
     check_memory(memory)
-    search = _Search(problem, query, effort, memory)
+    # Constants in the tables would round away the differences between states.
+    search, offset = _Search(problem.centred(), query, effort, memory), problem.upper_bound()
     for _ in search.steps():
         if search.state is not None:
             margin = ROUNDING * abs(search.bound)
             is_proved = search.bound <= search.value + margin
-            bound = search.value if is_proved else search.bound + margin
-            yield Answer(problem.whole(search.state), search.value, bound)
+            value, bound = search.value + offset, search.bound + margin + offset
+            bound = value if is_proved else np.nextafter(bound, np.inf)
+            yield Answer(problem.whole(search.state), value, bound)
             if is_proved or effort.left <= 0:
                 return
 

@@ -19,6 +19,7 @@ _SECONDS_PER_ENTRY = 3e-8
 _FEWEST_PASSES, _MOST_PASSES = 8, 40
 _MOST_ORDERS = 16
 _WIDEST_BEAM = 2**14
+_ALWAYS_AFFORDABLE = 0.5  # In seconds.
 
 
 class Candidates(NamedTuple):
@@ -50,7 +51,11 @@ def candidates(
     effort: Effort,
 ) -> Candidates:
     """The states that may best beat a log-weight of `floor`, with the other variables summed."""
-    buckets = _buckets(problem, maximised, seconds, memory, effort)
+    can_plan = 4 * seconds_to_plan(problem) < max(effort.left, _ALWAYS_AFFORDABLE)
+    buckets = _buckets(problem, maximised, seconds, memory, effort) if can_plan else None
+    if buckets is None or buckets.cost > max(effort.left, _ALWAYS_AFFORDABLE):
+        bound = problem.upper_bound() + np.log(problem.structure.states[~maximised]).sum()
+        return Candidates(np.zeros((0, len(maximised)), int), np.zeros(0), max(bound, floor), False)
     relaxed = WeightedBuckets(problem.structure, problem.log_weights, buckets, maximised)
     passes = min(int(0.7 * seconds / relaxed.pass_cost), _MOST_PASSES) if buckets.splits else 0
     for softer in np.geomspace(1, 0.05, passes):
