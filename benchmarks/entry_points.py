@@ -34,6 +34,8 @@ def potentials(potential):
         return optimizer.update(gradient, optimizer.init(p), p)[0]
 
     yield "mirror_descent", (descend, y, p)
+    linear_loss = functools.partial(jp.nn.linear_loss, potential, labels=labels)
+    yield "nn.linear_loss", (linear_loss, _normal(len(labels), 64), _normal(8192, 64))
     attention = functools.partial(jp.nn.attention, potential=potential, is_causal=True)
     yield "nn.attention", (attention, *[_normal(2, 128, 4, 64)] * 3)
 

@@ -6,7 +6,6 @@ from typing import Any, TypedDict
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.core import min_dim
 from jaxtyping import Array, ArrayLike, Bool
 
 from jaxpot._backend.shards import split_like
@@ -140,31 +139,3 @@ def _feasibility(rows: Rows) -> tuple[Array, Array, Array]:
     floor, cap = rows.limits()
     reached = (rows.sum(cap) * slack >= rows.mass) | ~rows.any(unmasked)
     return ~rows.any(floor > cap), rows.sum(floor) <= rows.mass * slack, reached
-
-
-def checked_target(target: ArrayLike, rows: Rows) -> tuple[Array, list[Requirement]]:
-    """Return labels as integers with the axis of the classes kept, or distributions as floats."""
-    target = as_array(target)
-    shape, axis = rows.y.shape, rows.axis
-    batch, classes = shape[:axis] + shape[axis + 1 :], shape[axis]
-    if jnp.issubdtype(target.dtype, jnp.integer) and target.shape in (batch, ()):
-        if target.ndim:
-            target = target.reshape(*batch[:axis], 1, *batch[axis:])
-        # A narrow integer type may be unable to hold the number of classes.
-        known = target <= min_dim(rows.length - 1, min(np.iinfo(target.dtype).max, 2**31 - 1))
-        message = f"A label is past the last of the {rows.length} classes."
-        return target.astype(np.int32), [(known, message)]
-    along = axis - len(shape)
-    shared = jnp.issubdtype(target.dtype, jnp.floating) and target.ndim == 1 and along == -1
-    if shared and target.shape == batch:
-        raise ValueError(
-            f"A float target of shape {batch} may be labels or one distribution for every row. "
-            f"Give labels an integer dtype, or give the distribution the shape {(1, classes)}."
-        )
-    fits = broadcasts(target.shape, shape) and (target.ndim == len(shape) or shared)
-    if not (fits and target.shape[along] == classes):
-        raise ValueError(
-            f"For scores of shape {shape}, the target must be integer labels of shape {batch} or "
-            f"distributions of shape {shape}; got {target.dtype} of shape {target.shape}."
-        )
-    return with_rank(as_float(target), len(shape)), []

@@ -4,12 +4,12 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array
 
 from jaxpot.simplex.derived import is_zero, parameter_tangent, primal_edge
 from jaxpot.simplex.implicit import solve
 from jaxpot.simplex.interface import AbstractPotential
 from jaxpot.simplex.rows import Entries, Outcome, PerRow, Rows, RowSolution
+from jaxpot.simplex.targets import Target
 
 
 def regularizer(potential: AbstractPotential, rows: Rows) -> Outcome:
@@ -27,19 +27,20 @@ def dual_at(potential: AbstractPotential, rows: Rows, solution: RowSolution) -> 
     return _centred_loss(potential, rows, solution, None) + origin * rows.mass
 
 
-def loss(potential: AbstractPotential, rows: Rows, target: Array) -> Outcome:
-    if _is_labels(target):
-        rows = rows.replace(where=target >= 0 if rows.where is None else rows.where & (target >= 0))
+def loss(potential: AbstractPotential, rows: Rows, target: Target) -> Outcome:
+    if target.is_labels:
+        counted = target.values >= 0
+        rows = rows.replace(where=counted if rows.where is None else rows.where & counted)
         solution = solve(potential, rows)
         return _centred_loss(potential, rows, solution, target), solution.failed
-    solution, q = solve(potential, rows), target.astype(rows.y.dtype)
+    solution, q = solve(potential, rows), target.distribution(rows)
     # Rounding in the target's sum must not be multiplied by scores of 1e8.
     deficit = rows.mass - rows.sum(jnp.where(rows.unmasked(), q, 0))
-    rounding = max(float(jnp.finfo(target.dtype).eps), 16 * float(jnp.finfo(q.dtype).eps))
+    rounding = max(float(jnp.finfo(target.values.dtype).eps), 16 * float(jnp.finfo(q.dtype).eps))
     negligible = jnp.abs(deficit) <= rounding * rows.mass
     deficit -= lax.stop_gradient(jnp.where(negligible, deficit, 0))
     origin = jnp.where(solution.has_entries(), solution.origin, 0)
-    return _centred_loss(potential, rows, solution, q) + origin * deficit, solution.failed
+    return _centred_loss(potential, rows, solution, Target(q)) + origin * deficit, solution.failed
 
 
 def divergence(potential: AbstractPotential, rows: Rows, q: Entries) -> Outcome:
@@ -69,25 +70,15 @@ def _primal(potential: AbstractPotential, z: Entries) -> Entries:
     return jnp.where(z == 0, at_zero + primal_edge(potential, z), inside)
 
 
-def _is_labels(target: Array) -> bool:
-    return jnp.issubdtype(target.dtype, jnp.integer)
-
-
-def _distribution(rows: Rows, target: Array) -> Entries:
-    if not _is_labels(target):
-        return target
-    return jnp.where(rows.positions() == target, rows.mass, 0).astype(rows.y.dtype)
-
-
 def _target_terms(
-    potential: AbstractPotential, rows: Rows, solution: RowSolution, target: Array
+    potential: AbstractPotential, rows: Rows, solution: RowSolution, target: Target
 ) -> Entries:
     """The terms of F(q) - <y - origin, q>. Weight on a masked entry is infinitely bad."""
-    unmasked, q = rows.unmasked(), _distribution(rows, target)
-    if _is_labels(target) and rows.prior is None:
+    unmasked, q = rows.unmasked(), target.distribution(rows)
+    if target.is_labels and rows.prior is None:
         # Two values of f serve the whole row.
-        ends = (_primal(potential, jnp.asarray(z, q.dtype)) for z in (rows.mass, 0))
-        terms = jnp.where(rows.positions() == target, *ends)
+        ends = (_primal(potential, z) for z in target.levels(rows))
+        terms = jnp.where(rows.positions() == target.values, *ends)
     else:
         terms = _regularizer_terms(potential, rows, q)
     x = jnp.where(unmasked, rows.y - solution.origin, 0)
@@ -96,7 +87,7 @@ def _target_terms(
 
 
 def _explicit_terms(
-    potential: AbstractPotential, rows: Rows, solution: RowSolution, target: Array | None
+    potential: AbstractPotential, rows: Rows, solution: RowSolution, target: Target | None
 ) -> Entries:
     """The terms of `_centred_loss` other than <y - origin, P>."""
     terms = -_regularizer_terms(potential, rows, solution.p)
@@ -105,7 +96,7 @@ def _explicit_terms(
 
 @eqx.filter_custom_jvp
 def _centred_loss(
-    potential: AbstractPotential, rows: Rows, solution: RowSolution, target: Array | None
+    potential: AbstractPotential, rows: Rows, solution: RowSolution, target: Target | None
 ) -> PerRow:
     """The loss of y - origin, in one pass; with no target, its dual."""
     gain = jnp.where(solution.p == 0, 0, rows.y - solution.origin) * solution.p
@@ -119,7 +110,7 @@ def _centred_loss_jvp(primals: tuple, tangents: tuple) -> tuple[PerRow, PerRow]:
     value, unmasked = _centred_loss(*primals), rows.unmasked()
     d_value = jnp.zeros_like(value)
     if d_rows.y is not None:
-        q = 0 if target is None else jnp.where(unmasked, _distribution(rows, target), 0)
+        q = 0 if target is None else jnp.where(unmasked, target.distribution(rows), 0)
         d_value += rows.sum((solution.p - q) * jnp.where(unmasked | (solution.p != 0), d_rows.y, 0))
 
     def terms(arguments: tuple) -> Entries:
@@ -131,7 +122,8 @@ def _centred_loss_jvp(primals: tuple, tangents: tuple) -> tuple[PerRow, PerRow]:
     if potential._has_one_parameter_per_row and not is_zero(d_potential):
         # The derivative along 1 takes one sum. Transposed, it would take one for each use.
         (d_parameter,) = jax.tree.leaves(d_potential)
-        unit = jax.tree.map(jnp.ones_like, d_potential), None, None, None
+        others = jax.tree.map(lambda _: None, arguments[1:])
+        unit = jax.tree.map(jnp.ones_like, d_potential), *others
         d_value += rows.sum(parameter_tangent(terms, arguments, unit)) * d_parameter
         d_arguments = jax.tree.map(lambda _: None, d_potential), *d_arguments[1:]
     if not is_zero(d_arguments):

@@ -20,13 +20,13 @@ from jaxpot.simplex.arguments import (
     as_float,
     broadcasts,
     checked_rows,
-    checked_target,
     widened,
     with_rank,
 )
 from jaxpot.simplex.general import solve_general
 from jaxpot.simplex.interface import AbstractPotential, PsiTangent
 from jaxpot.simplex.rows import Entries, Outcome, PerRow, Rows, RowSolution
+from jaxpot.simplex.targets import checked_target
 
 _NO_ROOT = (
     "No normaliser gives these scores their total. `psi` must be increasing and positive below "
@@ -153,7 +153,12 @@ class Potential(AbstractPotential):
         return self._apply(losses.dual, y, options)
 
     def loss(
-        self, y: ArrayLike, target: ArrayLike, **options: Unpack[Options]
+        self,
+        y: ArrayLike,
+        target: ArrayLike,
+        *,
+        label_smoothing: ArrayLike = 0.0,
+        **options: Unpack[Options],
     ) -> Float[Array, "*batch"]:
         r"""The Fenchel-Young loss $D(y) + F(q) - \langle y, q \rangle$, with gradient $P - q$.
 
@@ -161,6 +166,9 @@ class Potential(AbstractPotential):
             y: scores of shape `(*batch, n)`.
             target: distributions $q$ of that shape, or integer labels of shape `(*batch,)`. A
                 negative label is ignored. Weight on a masked entry makes the loss infinite.
+            label_smoothing: the share of $q$, from 0 to 1, that is spread evenly over the unmasked
+                entries. For `Exponential` the loss is then the smoothed cross-entropy minus the
+                entropy of the smoothed $q$, so its least value is still 0.
 
         Returns:
             One loss for each row, of shape `(*batch,)`.
@@ -168,7 +176,8 @@ class Potential(AbstractPotential):
         >>> print(jp.Tsallis(2.0).loss(jnp.array([[1.0, 0.5], [1.0, 0.5]]), jnp.array([0, -1])))
         [0.0625 0.    ]
         """
-        return self._apply(losses.loss, y, options, lambda rows: checked_target(target, rows))
+        checked = functools.partial(checked_target, target, label_smoothing)
+        return self._apply(losses.loss, y, options, checked)
 
     def regularizer(self, p: ArrayLike, **options: Unpack[Options]) -> Float[Array, "*batch"]:
         r"""$F(p) = \sum_i w_i f(p_i / w_i)$ for each row; `total`, `floor` and `cap` play no part.
@@ -295,7 +304,7 @@ def evaluate(
     potential: Potential,
     y: ArrayLike,
     options: Options,
-    second: Callable[[Rows], tuple[Array, list[Requirement]]] | None = None,
+    second: Callable[[Rows], tuple[Any, list[Requirement]]] | None = None,
     reduces: bool = True,
 ) -> tuple[Any, list[Requirement]]:
     """Check the arguments, and call `method(potential, rows)`, or with `second(rows)` after them.
