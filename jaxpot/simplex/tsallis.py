@@ -14,6 +14,7 @@ from jaxpot._errors import Requirement, is_traced, require
 from jaxpot.simplex.arguments import as_float, per_row
 from jaxpot.simplex.derived import primal_edge
 from jaxpot.simplex.entmax import entmax_rows, softmax_rows
+from jaxpot.simplex.fingerprint import Fingerprint, Fingerprinted
 from jaxpot.simplex.general import solve_general
 from jaxpot.simplex.interface import PsiTangent
 from jaxpot.simplex.potential import Potential
@@ -223,12 +224,14 @@ class Tsallis(AbstractTsallis):
             self.alpha = as_float(value if is_traced(alpha) else alpha)
 
 
-@final
 class LearnedTsallis(AbstractTsallis):
     r"""A `Tsallis` potential whose $\alpha$ stays between two limits, whatever the update.
 
     Its one parameter is `logit`: $\alpha = a + (b - a)\, \sigma(\mathrm{logit})$.
     Learn it through `probabilities`: with labels, `loss` always favours a larger $\alpha$.
+
+    A checkpoint loads only into a potential with the same limits. To that end, limits other than
+    the default add a few leaves of zeros under `fingerprint`, which nothing reads.
 
     Args:
         alpha: where to start, strictly between the limits. One value, or one per row or per head.
@@ -242,6 +245,11 @@ class LearnedTsallis(AbstractTsallis):
     logit: Float[Array, "..."]
     lower: float = eqx.field(static=True)
     upper: float = eqx.field(static=True)
+
+    def __new__(cls, alpha: ArrayLike = 1.5, lower: float = 1.0, upper: float = 2.0) -> Any:
+        # A class of its own, since orbax would miss even an empty field in a saved default.
+        has_other_limits = cls is LearnedTsallis and (lower, upper) != (1, 2)
+        return object.__new__(_LearnedTsallis if has_other_limits else cls)
 
     def __init__(self, alpha: ArrayLike = 1.5, lower: float = 1.0, upper: float = 2.0) -> None:
         if not 0 < lower < upper < math.inf:
@@ -257,6 +265,19 @@ class LearnedTsallis(AbstractTsallis):
     def alpha(self) -> Float[Array, "..."]:  # pyright: ignore[reportIncompatibleVariableOverride]
         r"""The present $\alpha$, shaped like `logit`."""
         return self.lower + (self.upper - self.lower) * jax.nn.sigmoid(self.logit)
+
+
+@final
+class _LearnedTsallis(LearnedTsallis, Fingerprinted):
+    """A `LearnedTsallis` with other limits than the default."""
+
+    def __init__(self, alpha: ArrayLike = 1.5, lower: float = 1.0, upper: float = 2.0) -> None:
+        super().__init__(alpha, lower, upper)
+        limits = f"from_{self.lower}_to_{self.upper}".replace(".", "_")
+        self.fingerprint = Fingerprint.of(limits, self.logit)
+
+
+_LearnedTsallis.__name__ = LearnedTsallis.__name__  # For its `repr`.
 
 
 @final
