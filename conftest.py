@@ -74,6 +74,8 @@ def _examples(request):
     A docstring has the usual ones, and runs under strict promotion.
     """
     if isinstance(request.node, pytest.DoctestItem):
+        if request.path.name == "frameworks.md":
+            pytest.importorskip("flax.nnx", exc_type=ImportError)
         # The README and the notebooks are compiled as a user's programs are.
         if request.path.name != "README.md":
             request.getfixturevalue("quick_compilation")

@@ -31,6 +31,7 @@ ON_THE_HOST = """
     equilibria.determinant equilibria.eigenvalues equilibria.morse_index equilibria.solve_entropy
     equilibria.spectrum equilibria.stability bcc_lattice bcc_tetrahedra cubes fcc_lattice
     fcc_tetrahedra read_query hexagons honeycomb_lattice triangles triangular_lattice
+    nn.flax_attention
 """
 
 
