@@ -25,6 +25,7 @@ def potentials(potential):
     for name in "probabilities", "log_probabilities", "normalizer", "dual":
         yield f"Potential.{name}", (getattr(potential, name), y)
     yield "Potential.loss", (potential.loss, y, labels)
+    yield "Potential.top_k", (lambda y: potential.top_k(y, 4), y)
     yield "Potential.regularizer", (potential.regularizer, p)
     yield "Potential.divergence", (potential.divergence, p, p)
     yield "Potential.sample", (lambda y, key: potential.sample(key, y), y, key)

@@ -14,7 +14,7 @@ from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 from jaxpot._backend.shard_map_compat import varying_like
 from jaxpot._backend.shards import may_be_split, on_shards, split_like
 from jaxpot._errors import Requirement, is_traced, require_all
-from jaxpot.simplex import derived, losses, probabilities
+from jaxpot.simplex import derived, losses, probabilities, routing
 from jaxpot.simplex.arguments import (
     Options,
     as_float,
@@ -223,6 +223,21 @@ class Potential(AbstractPotential):
             raise ValueError("`sample` takes no `axis_name`. Call it outside `shard_map`.")
         p = self.probabilities(widened(as_float(y)), **options)
         return probabilities.sample(key, p, options.get("axis", -1), shape and tuple(shape))
+
+    def top_k(
+        self, y: ArrayLike, k: int, **options: Unpack[Options]
+    ) -> tuple[Float[Array, "*batch k"], Int[Array, "*batch k"]]:
+        """The weights and the indices of each row's `k` largest scores, largest first.
+
+        The weights are `probabilities` of those scores alone, so a sparse potential may give some
+        of them 0. Ties go to the lower index. A row with fewer than `k` unmasked entries is filled
+        with the weight 0 and the index -1. It takes every option but `prior` and `axis_name`.
+
+        >>> weights, indices = jp.Tsallis(2.0).top_k(jnp.array([0.5, 0.25, -1.0, 1.0]), 2)
+        >>> print(weights, indices)
+        [0.75 0.25] [3 0]
+        """
+        return routing.top_k(self, y, k, options)
 
     def _with_normalizer(self, y: ArrayLike, **options: Unpack[Options]) -> tuple[Entries, PerRow]:
         """P and lambda, which keeps its axis, from one solve. Both have forward derivatives."""
