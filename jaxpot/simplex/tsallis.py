@@ -249,7 +249,8 @@ class LearnedTsallis(AbstractTsallis):
     def __new__(cls, alpha: ArrayLike = 1.5, lower: float = 1.0, upper: float = 2.0) -> Any:
         # A class of its own, since orbax would miss even an empty field in a saved default.
         has_other_limits = cls is LearnedTsallis and (lower, upper) != (1, 2)
-        return object.__new__(_LearnedTsallis if has_other_limits else cls)
+        kind: Any = _LearnedTsallis if has_other_limits else cls
+        return super().__new__(kind)
 
     def __init__(self, alpha: ArrayLike = 1.5, lower: float = 1.0, upper: float = 2.0) -> None:
         if not 0 < lower < upper < math.inf:
