@@ -76,6 +76,13 @@ class AbstractPotential(Brief):
         """
 
     @abc.abstractmethod
+    def _centred_dual(self, rows: Rows, solution: RowSolution) -> PerRow | None:
+        """Return D(y - origin) of plain rows, if there is a fast formula and f(0) = 0.
+
+        It is never differentiated.
+        """
+
+    @abc.abstractmethod
     def _psi_tangent(self, u: Entries, z: Entries, tangent: Any) -> PsiTangent:
         """Return how a `tangent` of the parameters moves z = psi(u)."""
 

@@ -9,7 +9,7 @@ from jaxpot.simplex.derived import is_zero, parameter_tangent, primal_edge
 from jaxpot.simplex.implicit import solve
 from jaxpot.simplex.interface import AbstractPotential
 from jaxpot.simplex.rows import Entries, Outcome, PerRow, Rows, RowSolution
-from jaxpot.simplex.targets import Target
+from jaxpot.simplex.targets import Target, count_and_sum
 
 
 def regularizer(potential: AbstractPotential, rows: Rows) -> Outcome:
@@ -33,7 +33,8 @@ def loss(potential: AbstractPotential, rows: Rows, target: Target) -> Outcome:
         rows = rows.replace(where=counted if rows.where is None else rows.where & counted)
         solution = solve(potential, rows)
         return _centred_loss(potential, rows, solution, target), solution.failed
-    solution, q = solve(potential, rows), target.distribution(rows)
+    solution = solve(potential, rows)
+    q = target.distribution(rows, solution.origin)
     # Rounding in the target's sum must not be multiplied by scores of 1e8.
     deficit = rows.mass - rows.sum(jnp.where(rows.unmasked(), q, 0))
     rounding = max(float(jnp.finfo(target.values.dtype).eps), 16 * float(jnp.finfo(q.dtype).eps))
@@ -74,16 +75,29 @@ def _target_terms(
     potential: AbstractPotential, rows: Rows, solution: RowSolution, target: Target
 ) -> Entries:
     """The terms of F(q) - <y - origin, q>. Weight on a masked entry is infinitely bad."""
-    unmasked, q = rows.unmasked(), target.distribution(rows)
+    unmasked, q = rows.unmasked(), target.distribution(rows, solution.origin)
     if target.is_labels and rows.prior is None:
         # Two values of f serve the whole row.
-        ends = (_primal(potential, z) for z in target.levels(rows))
+        ends = (_primal(potential, z) for z in target.levels(rows, solution.origin))
         terms = jnp.where(rows.positions() == target.values, *ends)
     else:
         terms = _regularizer_terms(potential, rows, q)
     x = jnp.where(unmasked, rows.y - solution.origin, 0)
     terms -= jnp.maximum(x, jnp.finfo(x.dtype).min) * jnp.where(unmasked, q, 0)
     return jnp.where(unmasked, terms, jnp.where((q > 0) & solution.has_entries(), jnp.inf, 0))
+
+
+def _label_terms(
+    potential: AbstractPotential, rows: Rows, solution: RowSolution, target: Target
+) -> PerRow:
+    """The sum of `_target_terms` for labels, where there is no prior and f(0) = 0."""
+    label, other = target.levels(rows, solution.origin)
+    x = target.at_labels(rows, rows.masked_scores()) - solution.origin
+    value = potential.primal(label) - (label - other) * jnp.where(x == -jnp.inf, 0, x)
+    if target.smoothing is not None:
+        count, total = count_and_sum(rows, solution.origin)
+        value += (count - 1) * potential.primal(other) - other * total
+    return value + jnp.where(x == -jnp.inf, jnp.inf, 0)
 
 
 def _explicit_terms(
@@ -98,7 +112,16 @@ def _explicit_terms(
 def _centred_loss(
     potential: AbstractPotential, rows: Rows, solution: RowSolution, target: Target | None
 ) -> PerRow:
-    """The loss of y - origin, in one pass; with no target, its dual."""
+    """The loss of y - origin; with no target, its dual."""
+    dual = potential._centred_dual(rows, solution) if rows.plain and rows.y.size != 0 else None
+    if dual is not None:
+        if target is None:
+            gap = 0
+        elif target.is_labels:
+            gap = _label_terms(potential, rows, solution, target)
+        else:
+            gap = rows.sum(_target_terms(potential, rows, solution, target))
+        return rows.nan_if_invalid(jnp.where(solution.has_entries(), dual + gap, 0))
     gain = jnp.where(solution.p == 0, 0, rows.y - solution.origin) * solution.p
     return rows.sum(gain + _explicit_terms(potential, rows, solution, target))
 
@@ -110,7 +133,7 @@ def _centred_loss_jvp(primals: tuple, tangents: tuple) -> tuple[PerRow, PerRow]:
     value, unmasked = _centred_loss(*primals), rows.unmasked()
     d_value = jnp.zeros_like(value)
     if d_rows.y is not None:
-        q = 0 if target is None else jnp.where(unmasked, target.distribution(rows), 0)
+        q = 0 if target is None else jnp.where(unmasked, target.distribution(rows, solution.origin), 0)
         d_value += rows.sum((solution.p - q) * jnp.where(unmasked | (solution.p != 0), d_rows.y, 0))
 
     def terms(arguments: tuple) -> Entries:

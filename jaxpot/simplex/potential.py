@@ -265,6 +265,9 @@ class Potential(AbstractPotential):
     def _row_slopes(self, rows: Rows, p: Entries) -> tuple[Entries, PerRow | float] | None:
         return None
 
+    def _centred_dual(self, rows: Rows, solution: RowSolution) -> PerRow | None:
+        return None
+
     def _defines(self, method: str) -> bool:
         return getattr(type(self), method) is not getattr(Potential, method)
 
@@ -283,12 +286,16 @@ class Potential(AbstractPotential):
                     lambda b, _, axis_names: solver(*b[::-1], axis_names), (blocks, self), axis
                 )
             # Otherwise, if they differ between rows, only the subclass knows how to split them.
-            defined = self.psi if self._defines("psi") else self.inverse
-            if jax.eval_shape(lambda: defined(jnp.array(0.5))).shape == ():
+            if self._parameter_shape() == ():
                 return on_shards(
                     lambda b, p, axis_names: solver(p, b, axis_names), blocks, axis, self
                 )
         return solver(self, blocks, ())
+
+    def _parameter_shape(self) -> tuple[int, ...]:
+        """The shape to which the parameters broadcast an entry."""
+        defined = self.psi if self._defines("psi") else self.inverse
+        return jax.eval_shape(lambda: defined(jnp.array(0.5))).shape
 
     def _requirements(self, dtype: Any) -> list[Requirement]:
         """Return what must hold of a prepared potential, for each row or for all."""

@@ -65,6 +65,11 @@ class Rows(eqx.Module):
         return not self.clips and self.prior is None
 
     @property
+    def masks_whole_rows(self) -> bool:
+        """Whether `where` is one flag for each row, as it is for ignored labels."""
+        return self.where is not None and (self.where.ndim == 0 or self._is_per_row(self.where))
+
+    @property
     def weights(self) -> Array | float:
         """The prior, with 1 where it is 0, since those entries are masked."""
         return 1.0 if self.prior is None else jnp.where(self.prior == 0, 1, self.prior)
@@ -89,6 +94,11 @@ class Rows(eqx.Module):
 
     def masked_scores(self) -> Entries:
         return jnp.where(self.unmasked(), self.y, -jnp.inf)
+
+    def scores_masked_by_entry(self) -> Entries:
+        """Scores that are at most the dtype's minimum where masked, but for `masks_whole_rows`."""
+        by_entry = self.prior is not None or not (self.where is None or self.masks_whole_rows)
+        return self.masked_scores() if by_entry else self.y
 
     def limits(self) -> tuple[Entries, Entries]:
         """The floor and the cap of every entry, which are both 0 if it is masked."""

@@ -1,6 +1,6 @@
 """The target of a loss: labels or distributions, and their smoothing."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -8,6 +8,7 @@ from jax import lax
 from jax.core import min_dim
 from jaxtyping import Array, ArrayLike
 
+from jaxpot._backend.row_passes import depending_on, two_sums
 from jaxpot._errors import Requirement
 from jaxpot.simplex.arguments import as_array, as_float, broadcasts, per_row, with_rank
 from jaxpot.simplex.rows import Entries, PerRow, Rows
@@ -24,17 +25,24 @@ class Target(NamedTuple):
     def is_labels(self) -> bool:
         return jnp.issubdtype(self.values.dtype, jnp.integer)
 
-    def levels(self, rows: Rows) -> tuple[PerRow, PerRow]:
+    def levels(self, rows: Rows, origin: PerRow) -> tuple[PerRow, PerRow]:
         """The weight of a label, and that of each other unmasked entry."""
         mass = jnp.asarray(rows.mass, rows.y.dtype)
         if self.smoothing is None:
             return mass, jnp.zeros((), mass.dtype)
-        count = lax.stop_gradient(rows.sum(rows.unmasked().astype(mass.dtype)))
+        count = count_and_sum(rows, origin)[0]
         other = mass * self.smoothing / jnp.maximum(count, 1)
         return mass * (1 - self.smoothing) + other, other
 
-    def distribution(self, rows: Rows) -> Entries:
-        label, other = self.levels(rows)
+    def at_labels(self, rows: Rows, entries: Entries) -> PerRow:
+        """The entry at the label of each row. It is arbitrary if there is no such class."""
+        if rows.shared:  # An index would gather a row that is split.
+            return rows.sum(jnp.where(rows.positions() == self.values, entries, 0))
+        index = jnp.broadcast_to(self.values, rows.sum(entries).shape)
+        return jnp.take_along_axis(entries, index, rows.axis, mode="clip")
+
+    def distribution(self, rows: Rows, origin: PerRow) -> Entries:
+        label, other = self.levels(rows, origin)
         if self.smoothing is not None:
             other = jnp.where(rows.unmasked(), other, 0)
         if self.is_labels:
@@ -43,16 +51,48 @@ class Target(NamedTuple):
         return q if self.smoothing is None else (1 - self.smoothing) * q + other
 
 
+def count_and_sum(rows: Rows, origin: PerRow) -> tuple[PerRow, PerRow]:
+    """The number of unmasked entries and their sum of y - origin, with no derivatives."""
+
+    def terms(y: Entries, origin: PerRow) -> tuple[Entries, Entries]:
+        # With no comparison or selection, a CPU streams both sums.
+        least = depending_on(origin, jnp.finfo(y.dtype).min)
+        y = jnp.maximum(least, y)
+        unmasked = jnp.minimum(depending_on(origin, 1), y - least)
+        return unmasked, y * unmasked - origin * unmasked
+
+    y, origin = lax.stop_gradient((rows.scores_masked_by_entry(), origin))
+    if rows.shared:
+        count, total = terms(y, origin)
+        return rows.sum(count), rows.sum(total)
+    return two_sums(terms, y, origin, axis=rows.axis)
+
+
 def checked_target(
     values: ArrayLike, smoothing: ArrayLike, rows: Rows
 ) -> tuple[Target, list[Requirement]]:
     """Return the target, and what its values must satisfy."""
     values, requirements = _checked_values(values, rows)
-    if isinstance(smoothing, int | float) and smoothing == 0:
-        return Target(values), requirements
-    share = per_row("label_smoothing", as_array(smoothing, rows.y.dtype), rows.y.shape, rows.axis)
-    requirements.append(((share >= 0) & (share <= 1), "`label_smoothing` must be from 0 to 1."))
-    return Target(values, share), requirements
+    share = as_smoothing(smoothing, rows.y.dtype)
+    if share is not None:
+        share = per_row("label_smoothing", share, rows.y.shape, rows.axis)
+    return Target(values, share), requirements + smoothing_range(share)
+
+
+def as_smoothing(share: ArrayLike, dtype: Any) -> Array | None:
+    """Convert `label_smoothing`. A Python 0 gives `None`, and costs nothing."""
+    return None if isinstance(share, int | float) and share == 0 else as_array(share, dtype)
+
+
+def smoothing_range(share: Array | None) -> list[Requirement]:
+    message = "`label_smoothing` must be from 0 to 1."
+    return [] if share is None else [((share >= 0) & (share <= 1), message)]
+
+
+def label_range(labels: Array, classes: int) -> list[Requirement]:
+    # A narrow integer type may be unable to hold the number of classes.
+    known = labels <= min_dim(classes - 1, min(np.iinfo(labels.dtype).max, 2**31 - 1))
+    return [(known, f"A label is past the last of the {classes} classes.")]
 
 
 def _checked_values(target: ArrayLike, rows: Rows) -> tuple[Array, list[Requirement]]:
@@ -63,10 +103,7 @@ def _checked_values(target: ArrayLike, rows: Rows) -> tuple[Array, list[Requirem
     if jnp.issubdtype(target.dtype, jnp.integer) and target.shape in (batch, ()):
         if target.ndim:
             target = target.reshape(*batch[:axis], 1, *batch[axis:])
-        # A narrow integer type may be unable to hold the number of classes.
-        known = target <= min_dim(rows.length - 1, min(np.iinfo(target.dtype).max, 2**31 - 1))
-        message = f"A label is past the last of the {rows.length} classes."
-        return target.astype(np.int32), [(known, message)]
+        return target.astype(np.int32), label_range(target, rows.length)
     along = axis - len(shape)
     shared = jnp.issubdtype(target.dtype, jnp.floating) and target.ndim == 1 and along == -1
     if shared and target.shape == batch:

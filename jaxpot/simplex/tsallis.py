@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from jaxpot._backend.row_passes import is_positive, minimum_keeping_nan
+from jaxpot._backend.row_passes import depending_on, is_positive, minimum_keeping_nan
 from jaxpot._errors import Requirement, is_traced, require
 from jaxpot.simplex.arguments import as_float, per_row
 from jaxpot.simplex.derived import primal_edge
@@ -18,7 +18,7 @@ from jaxpot.simplex.fingerprint import Fingerprint, Fingerprinted
 from jaxpot.simplex.general import solve_general
 from jaxpot.simplex.interface import PsiTangent
 from jaxpot.simplex.potential import Potential
-from jaxpot.simplex.rows import Entries, PerRow, Rows, RowSolution
+from jaxpot.simplex.rows import Entries, PerRow, Rows, RowSolution, least_score
 
 _BAD_ALPHA = "`alpha` must be positive and finite."
 
@@ -142,6 +142,12 @@ class AbstractTsallis(Potential):
     def _solve(self, rows: Rows) -> RowSolution:
         if not rows.plain:
             return solve_general(self, rows)
+        if rows.masks_whole_rows:
+            # Masking the solution saves a copy of the scores.
+            p, shift, top, *_ = self._solve(rows.replace(where=None))
+            p = jnp.where(rows.where, p, rows.nan_if_invalid(jnp.zeros_like(top)))
+            top = jnp.where(rows.where, top, least_score(top.dtype))
+            return RowSolution(p, jnp.where(rows.where, shift, 0), top)
         if self._is(1):
             return RowSolution(*softmax_rows(rows))
         p, peak, top = entmax_rows(self.alpha, rows)
@@ -169,6 +175,20 @@ class AbstractTsallis(Potential):
             log = minimum_keeping_nan(0.75 * math.log(info.max), power * jnp.log(p + info.tiny))
             slope = is_positive(p) * jnp.exp(log)
         return slope, rows.positive_sum(slope, info.tiny)
+
+    def _centred_dual(self, rows: Rows, solution: RowSolution) -> PerRow:
+        (p, shift, origin, *_), d = solution, self.alpha - 1
+        if self._is(1):
+            return rows.mass * (1 - shift)
+        x = rows.scores_masked_by_entry() - origin
+        if self._is(1.5, 2):
+            # The sum of f*(x + shift), which needs no stored P.
+            base = jnp.maximum(depending_on(shift, 0), d * x + (1 + d * shift))
+            conjugates = base * base if self._is(2) else base * base * base
+            return rows.sum(conjugates) * (1 / self.alpha) - rows.mass * shift
+        # f(p) = p (inverse(p) - 1) / alpha, and on the support inverse(p) = x + shift.
+        gain = rows.sum(jnp.maximum(depending_on(origin, jnp.finfo(x.dtype).min), x) * p)
+        return (d * gain + rows.mass * (1 - shift)) * (1 / self.alpha)
 
     def _psi_tangent(self, u: Entries, z: Entries, tangent: Any) -> PsiTangent:
         d, log = self.alpha - 1, jnp.log(z)
