@@ -49,6 +49,27 @@ def split_like(scores: Array, tree: T) -> T:
     )
 
 
+def with_automatic_axes(
+    function: Callable[..., Array], arguments: tuple, spec: PartitionSpec
+) -> Array:
+    """`function(*arguments)`, in which the compiler chooses what explicit axes would have to state.
+
+    `spec` is the sharding of the result, if any argument has explicit axes.
+    """
+    arrays, rest = eqx.partition(arguments, eqx.is_array)
+    meshes = (jax.typeof(x).sharding.mesh for x in jax.tree.leaves(arrays))
+    mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
+    if mesh is None:
+        return function(*arguments)
+    automatic: Callable = jax.sharding.auto_axes(
+        lambda arrays: function(*eqx.combine(arrays, rest)),
+        axes=mesh.explicit_axes,
+        out_sharding=spec,
+    )
+    with jax.sharding.use_abstract_mesh(mesh):
+        return automatic(arrays)
+
+
 def on_shards(solver: Callable[..., T], blocks: Any, axis: int, whole: Any = None) -> T:
     """`solver(blocks, whole, axis_names)`, on each device by itself.
 

@@ -16,10 +16,10 @@ from jaxpot._backend.gpu_kernels import end_kernel
 from jaxpot._backend.short_axes import UNROLL
 from jaxpot.bandits import noise
 from jaxpot.bandits.environments import Environment, Instances, Oblivious, Source
-from jaxpot.online import sampling
 from jaxpot.online.arms import PerArm, PerRun, Sum, greatest, indicator, least, total
 from jaxpot.online.learner import INF, Belief, LearnerState, is_mixed
 from jaxpot.online.projection import is_smooth
+from jaxpot.simplex.draws import draw
 
 
 class Problem(NamedTuple):
@@ -115,7 +115,7 @@ def round_function(
         if not is_smooth(learner.potential):
             mixed &= each_belief(lambda belief: is_mixed(learner, state(belief)))(runs.belief)
         bits = fusion_barrier(noise.threefry(tile.key, t, 2**31))
-        chosen = sampling.draw(distribution_of(runs), plays, bits)
+        chosen = draw(distribution_of(runs), plays, bits)
         if costs is not None:
             regret = total(costs(distribution_of(runs)))
             runs = dataclasses.replace(runs, regret=runs.regret.add(regret))

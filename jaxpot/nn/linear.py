@@ -1,7 +1,6 @@
 """The loss of a linear layer: its arguments, and the choice between every class and a few."""
 
 import math
-from collections.abc import Callable
 
 import equinox as eqx
 import jax
@@ -10,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from jaxpot._backend.shard_map_compat import varying_like
-from jaxpot._backend.shards import may_be_split
+from jaxpot._backend.shards import may_be_split, with_automatic_axes
 from jaxpot._backend.tuning import by_platform
 from jaxpot._errors import is_traced, require_all
 from jaxpot.nn.output_layer import OutputLayer
@@ -106,7 +105,8 @@ def _losses(
         labels = labels.reshape(count).astype(jnp.int32)
         # Padding may hold anything, and 0 times its NaN would spoil the gradient of the weights.
         inputs = jnp.where(labels[:, None] < 0, 0, inputs.reshape(count, inputs.shape[-1]))
-        if may_be_split(inputs) or may_be_split(layer.weights) or not shortlist_length(layer, count):
+        on_one_device = not (may_be_split(inputs) or may_be_split(layer.weights))
+        if not (on_one_device and shortlist_length(layer, count)):
             return layer.losses(inputs, labels).reshape(batch)
         # A GPU multiplies matrices faster than it selects and scatters.
         return by_platform(
@@ -115,16 +115,5 @@ def _losses(
         ).reshape(batch)
 
     arguments = OutputLayer.of(potential, inputs, weights, bias, smoothing), inputs, labels
-    arguments = varying_like(arguments, arguments)
-    meshes = (jax.typeof(x).sharding.mesh for x in (inputs, weights))
-    mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
-    if mesh is None:
-        return of_rows(*arguments)
-    # Cutting a sharded axis into blocks has no explicit sharding, but the compiler finds one.
     spec = jax.P(*jax.typeof(inputs).sharding.spec[:-1])
-    arrays, rest = eqx.partition(arguments, eqx.is_array)
-    automatic: Callable = jax.sharding.auto_axes(
-        lambda arrays: of_rows(*eqx.combine(arrays, rest)), out_sharding=spec
-    )
-    with jax.sharding.use_abstract_mesh(mesh):
-        return automatic(arrays)
+    return with_automatic_axes(of_rows, varying_like(arguments, arguments), spec)

@@ -46,6 +46,9 @@ class OutputLayer(eqx.Module):
             dtype = jnp.result_type(inputs, weights)
             wide = jnp.promote_types(dtype, jnp.float32)
         arrays = jax.tree.map(lambda x: jnp.asarray(x, wide), (weights, bias, smoothing))
+        potential = jax.tree.map(
+            lambda x: x.astype(wide) if eqx.is_inexact_array(x) else x, potential
+        )
         return cls(potential, *arrays, dtype)
 
     def scores(self, inputs: Inputs) -> Float[Array, "rows classes"]:

@@ -4,6 +4,7 @@ If the last class of a shortlist has probability 0, so has every class that is n
 and its derivatives are then those of the shortlist. Any other row goes by all its scores.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import equinox as eqx
@@ -75,14 +76,13 @@ def _search(layer: OutputLayer, inputs: Inputs, labels: Labels) -> _Search:
 
 @_search.def_jvp
 def _search_jvp(primals: tuple, tangents: tuple) -> tuple[_Search, _Search]:
-    found = _search(*primals)
+    """The derivative is that of a function which multiplies only what the search left open."""
+    found, labels = _search(*primals), primals[2]
 
     @eqx.filter_checkpoint
     def losses(layer: OutputLayer, inputs: Inputs) -> Losses:
-        short, long = (jnp.where(rows, primals[2], -1) for rows in (found.complete, ~found.complete))
-        return _by_shortlist(layer, inputs, short, found.classes) + _by_every_class(
-            layer, inputs, long
-        )
+        listed = _by_shortlist(layer, inputs, jnp.where(found.complete, labels, -1), found.classes)
+        return listed + _by_every_class(layer, inputs, jnp.where(found.complete, -1, labels))
 
     d_losses = eqx.filter_jvp(losses, primals[:2], tangents[:2])[1]
     return found, _Search(d_losses, *jax.jvp(lambda: found[1:], (), ())[1])
@@ -109,25 +109,27 @@ def _by_shortlist(layer: OutputLayer, inputs: Inputs, labels: Labels, classes: C
             scores += layer.bias.at[classes].get(mode="clip")
         return _listed_loss(layer, _MeanClass.of(layer), counted, scores, labels)
 
-    return cond_on_any(labels >= 0, losses, lambda: jnp.zeros(labels.shape, layer.weights.dtype))
+    return _unless_ignored(layer, labels, losses)
 
 
 def _by_every_class(layer: OutputLayer, inputs: Inputs, labels: Labels) -> Losses:
-    """As `layer.losses`, with the ignored rows moved into blocks of their own, which are skipped."""
-
-    def if_any(labels: Labels, losses) -> Losses:
-        zeros = jnp.zeros(labels.shape, layer.weights.dtype)
-        return cond_on_any(labels >= 0, losses, lambda: zeros)
+    """As `layer.losses`, but it moves the ignored rows to the last blocks, and skips those."""
 
     def of_block(inputs: Inputs, labels: Labels) -> Losses:
-        return if_any(labels, lambda: layer.loss(layer.scores(inputs), labels))
+        return _unless_ignored(layer, labels, lambda: layer.loss(layer.scores(inputs), labels))
 
     def losses() -> Losses:
         order = jnp.argsort(labels < 0)
-        moved = map_blocks(of_block, layer.block_size(inputs), inputs[order], labels[order])
+        # Smaller blocks make room for the shortlists' own gradient of the weights.
+        size = max(layer.block_size(inputs) // 2, 1)
+        moved = map_blocks(of_block, size, inputs[order], labels[order])
         return moved[jnp.argsort(order)]
 
-    return if_any(labels, losses)
+    return _unless_ignored(layer, labels, losses)
+
+
+def _unless_ignored(layer: OutputLayer, labels: Labels, losses: Callable[[], Losses]) -> Losses:
+    return cond_on_any(labels >= 0, losses, lambda: jnp.zeros(labels.shape, layer.weights.dtype))
 
 
 class _MeanClass(NamedTuple):
@@ -161,5 +163,5 @@ def _listed_loss(
     f, other = layer.potential.primal, share / mean.count
     change = f(1 - share + other) + (mean.count - 1) * f(other) - f(jnp.ones_like(share))
     label_scores = jnp.where(labels < 0, 0, scores[:, 0])
-    change = change.astype(losses.dtype).reshape(()) + share * (label_scores - mean.score(inputs))
+    change = change.reshape(()) + share * (label_scores - mean.score(inputs))
     return require_all(losses + jnp.where(labels < 0, 0, change), smoothing_range(share))

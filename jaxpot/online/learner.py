@@ -14,7 +14,6 @@ from jaxpot._backend.barriers import fusion_barrier
 from jaxpot._backend.gpu_kernels import end_kernel
 from jaxpot._errors import is_traced, require_all
 from jaxpot.checks import count
-from jaxpot.online import sampling
 from jaxpot.online.aggregators import FTRL, OMD, RelativeSums
 from jaxpot.online.arms import PerArm, PerRun, indicator, total
 from jaxpot.online.estimators import FullInformation, ImplicitExploration, ImportanceWeighted
@@ -24,6 +23,7 @@ from jaxpot.online.projection import is_smooth, is_sparse, project
 from jaxpot.online.schedules import Anytime, BuiltInSchedule, ScheduleLike, as_schedule
 from jaxpot.printing import Brief
 from jaxpot.simplex import Potential
+from jaxpot.simplex.draws import draw
 
 # With more than this, arms times plays, integer weights out of 2^30 are too coarse.
 _MOST_PAIRS = 2**22
@@ -342,7 +342,7 @@ _compiled_distribution = eqx.filter_jit(INF._distribution)
 def _sample(learner: INF, state: LearnerState, key: PRNGKeyArray) -> Array:
     first, second = jax.random.bits(key, (2,), jnp.uint32)
     distribution = learner._distribution(state)
-    arms = sampling.draw(distribution, learner.plays, (first, second))
+    arms = draw(distribution, learner.plays, (first, second))
     arms = jnp.where(jnp.isnan(distribution[0]), -1, arms)
     return arms[0] if learner.plays == 1 else jnp.sort(arms)
 

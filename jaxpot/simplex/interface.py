@@ -83,6 +83,10 @@ class AbstractPotential(Brief):
         """
 
     @abc.abstractmethod
+    def _row_logs(self, rows: Rows, solution: RowSolution) -> Entries | None:
+        """Return ln P of plain rows, if there is a fast formula that never underflows."""
+
+    @abc.abstractmethod
     def _psi_tangent(self, u: Entries, z: Entries, tangent: Any) -> PsiTangent:
         """Return how a `tangent` of the parameters moves z = psi(u)."""
 

@@ -1,11 +1,13 @@
 """The regulariser, its dual, the Fenchel-Young loss and the Bregman divergence."""
 
+from collections.abc import Callable
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxpot.simplex.derived import is_zero, parameter_tangent, primal_edge
+from jaxpot.simplex.derived import is_zero, parameter_tangent
 from jaxpot.simplex.implicit import solve
 from jaxpot.simplex.interface import AbstractPotential
 from jaxpot.simplex.rows import Entries, Outcome, PerRow, Rows, RowSolution
@@ -64,11 +66,33 @@ def _regularizer_terms(potential: AbstractPotential, rows: Rows, p: Entries) -> 
     return jnp.where(unmasked, terms, 0)
 
 
+@eqx.filter_custom_jvp
 def _primal(potential: AbstractPotential, z: Entries) -> Entries:
     """f(z), with derivatives that are never NaN at z = 0."""
-    at_zero = lax.stop_gradient(potential.primal(jnp.zeros((), z.dtype)))
-    inside = potential.primal(jnp.where(z == 0, 0.5, z))
-    return jnp.where(z == 0, at_zero + primal_edge(potential, z), inside)
+    return _apart_from_zero(potential.primal, z)
+
+
+@_primal.def_jvp
+def _primal_jvp(primals: tuple, tangents: tuple) -> tuple[Entries, Entries]:
+    (potential, z), (d_potential, d_z) = primals, tangents
+    value = _primal(potential, z)
+    d_value = jnp.zeros_like(value)
+    if d_z is not None:
+        slope, largest = _apart_from_zero(potential.inverse, z), jnp.finfo(z.dtype).max
+        # A slope of -inf is two finite factors, so that a tangent of 0 stays 0.
+        infinite = slope == -jnp.inf
+        d_value += d_z * jnp.where(infinite, -largest, slope) * jnp.where(infinite, largest, 1)
+    if not is_zero(d_potential):
+        d_value += parameter_tangent(
+            lambda p: _apart_from_zero(p.primal, z), potential, d_potential
+        )
+    return value, d_value
+
+
+def _apart_from_zero(function: Callable[[Entries], Entries], z: Entries) -> Entries:
+    """`function(z)`, which is held constant where z = 0."""
+    at_zero = lax.stop_gradient(function(jnp.zeros((), z.dtype)))
+    return jnp.where(z == 0, at_zero, function(jnp.where(z == 0, 0.5, z)))
 
 
 def _target_terms(
@@ -133,7 +157,11 @@ def _centred_loss_jvp(primals: tuple, tangents: tuple) -> tuple[PerRow, PerRow]:
     value, unmasked = _centred_loss(*primals), rows.unmasked()
     d_value = jnp.zeros_like(value)
     if d_rows.y is not None:
-        q = 0 if target is None else jnp.where(unmasked, target.distribution(rows, solution.origin), 0)
+        q = (
+            0
+            if target is None
+            else jnp.where(unmasked, target.distribution(rows, solution.origin), 0)
+        )
         d_value += rows.sum((solution.p - q) * jnp.where(unmasked | (solution.p != 0), d_rows.y, 0))
 
     def terms(arguments: tuple) -> Entries:

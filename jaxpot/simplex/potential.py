@@ -268,6 +268,9 @@ class Potential(AbstractPotential):
     def _centred_dual(self, rows: Rows, solution: RowSolution) -> PerRow | None:
         return None
 
+    def _row_logs(self, rows: Rows, solution: RowSolution) -> Entries | None:
+        return None
+
     def _defines(self, method: str) -> bool:
         return getattr(type(self), method) is not getattr(Potential, method)
 

@@ -6,8 +6,12 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, PRNGKeyArray
 
+from jaxpot._backend.shards import with_automatic_axes
+from jaxpot.simplex.arguments import broadcasts
+from jaxpot.simplex.draws import draw
 from jaxpot.simplex.implicit import arguments_of_psi, solve
 from jaxpot.simplex.interface import AbstractPotential
 from jaxpot.simplex.rows import Entries, Outcome, Rows
@@ -43,6 +47,8 @@ def normalizer(potential: AbstractPotential, rows: Rows) -> Outcome:
 
 def log_probabilities(potential: AbstractPotential, rows: Rows) -> Outcome:
     solution = solve(potential, rows)
+    if rows.plain and (logs := potential._row_logs(rows, solution)) is not None:
+        return logs, solution.failed
     small = jnp.finfo(rows.y.dtype).tiny ** (1 / 3)
     # Where p is about to underflow, go by its argument; a sparse potential's zeros stay -inf.
     tiny = rows.unmasked() & (solution.p < small)
@@ -59,17 +65,25 @@ def log_probabilities(potential: AbstractPotential, rows: Rows) -> Outcome:
 
 @eqx.filter_jit
 def sample(key: PRNGKeyArray, p: Entries, axis: int, shape: tuple[int, ...] | None) -> Array:
-    def draw(key: PRNGKeyArray, p: Entries) -> Array:
-        # The extra random bits keep the rare entries of a long row at their own rates.
-        return jax.random.categorical(key, jnp.log(p), axis, shape, mode="high")
+    p = jnp.moveaxis(lax.stop_gradient(p), axis, 0)
+    batch = p.shape[1:]
+    shape = batch if shape is None else shape
+    if not broadcasts(batch, shape):
+        raise ValueError(f"`shape` is {shape}, but must end with the shape of the batch, {batch}.")
+    extra = len(shape) - len(batch)
 
-    mass = p.sum(axis)
-    sharding, extra = jax.typeof(mass).sharding, len(shape or mass.shape) - mass.ndim
-    drawable = (mass > 0)[(None,) * extra]
-    if jax.typeof(p).sharding.spec[axis] is None:
-        return jnp.where(drawable, draw(key, p), -1)
-    # `categorical` refuses an explicitly sharded row, though the compiler can draw from one.
-    spec = jax.P(*[None] * extra, *sharding.spec)
-    automatic: Callable = jax.sharding.auto_axes(draw, out_sharding=spec)
-    with jax.sharding.use_abstract_mesh(sharding.mesh):
-        return jnp.where(drawable, automatic(key, p), -1)
+    def indices(key: PRNGKeyArray, p: Entries) -> Array:
+        p = jnp.expand_dims(p, range(1, 1 + extra))
+        if p.size == 0 or 0 in shape:
+            return jnp.full(shape, -1, int)
+        mass = p.sum(0, keepdims=True)
+        if isinstance(p.shape[0], int):
+            bits = jax.random.bits(key, (2, *shape), jnp.uint32)
+            drawn = draw(jnp.broadcast_to(p / mass, (len(p), *shape)), 1, (bits[0], bits[1]))[0]
+        else:
+            # `draw` cannot search a row of symbolic length. The extra bits serve its rare entries.
+            drawn = jax.random.categorical(key, jnp.log(p), 0, shape, mode="high")
+        return jnp.where(mass[0] > 0, drawn.astype(int), -1)
+
+    spec = jax.P(*[None] * extra, *jax.typeof(p).sharding.spec[1:])
+    return with_automatic_axes(indices, (key, p), spec)

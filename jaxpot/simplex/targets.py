@@ -13,6 +13,9 @@ from jaxpot._errors import Requirement
 from jaxpot.simplex.arguments import as_array, as_float, broadcasts, per_row, with_rank
 from jaxpot.simplex.rows import Entries, PerRow, Rows
 
+# Keeps a sum of huge scores finite. In `two_sums`, its overflow would spoil the count too.
+_SUM_SCALE = 2.0**-32
+
 
 class Target(NamedTuple):
     """Integer labels, with the axis of the classes kept at length 1, or distributions."""
@@ -31,7 +34,8 @@ class Target(NamedTuple):
         if self.smoothing is None:
             return mass, jnp.zeros((), mass.dtype)
         count = count_and_sum(rows, origin)[0]
-        other = mass * self.smoothing / jnp.maximum(count, 1)
+        # An ignored row may hold NaN, and then so does its count.
+        other = mass * self.smoothing / jnp.where(count > 0, count, 1)
         return mass * (1 - self.smoothing) + other, other
 
     def at_labels(self, rows: Rows, entries: Entries) -> PerRow:
@@ -59,13 +63,15 @@ def count_and_sum(rows: Rows, origin: PerRow) -> tuple[PerRow, PerRow]:
         least = depending_on(origin, jnp.finfo(y.dtype).min)
         y = jnp.maximum(least, y)
         unmasked = jnp.minimum(depending_on(origin, 1), y - least)
-        return unmasked, y * unmasked - origin * unmasked
+        weight = unmasked * _SUM_SCALE
+        return unmasked, y * weight - origin * weight
 
     y, origin = lax.stop_gradient((rows.scores_masked_by_entry(), origin))
     if rows.shared:
-        count, total = terms(y, origin)
-        return rows.sum(count), rows.sum(total)
-    return two_sums(terms, y, origin, axis=rows.axis)
+        count, total = map(rows.sum, terms(y, origin))
+    else:
+        count, total = two_sums(terms, y, origin, axis=rows.axis)
+    return count, total / _SUM_SCALE
 
 
 def checked_target(

@@ -180,15 +180,22 @@ class AbstractTsallis(Potential):
         (p, shift, origin, *_), d = solution, self.alpha - 1
         if self._is(1):
             return rows.mass * (1 - shift)
-        x = rows.scores_masked_by_entry() - origin
+        x = rows.scores_masked_by_entry() - depending_on(shift, origin)
         if self._is(1.5, 2):
             # The sum of f*(x + shift), which needs no stored P.
-            base = jnp.maximum(depending_on(shift, 0), d * x + (1 + d * shift))
-            conjugates = base * base if self._is(2) else base * base * base
-            return rows.sum(conjugates) * (1 / self.alpha) - rows.mass * shift
+            above_edge = jnp.maximum(depending_on(shift, 0), x + (1 / d + shift))
+            power = round(self.alpha / d)
+            return rows.sum(above_edge**power) * d**power * (1 / self.alpha) - rows.mass * shift
         # f(p) = p (inverse(p) - 1) / alpha, and on the support inverse(p) = x + shift.
         gain = rows.sum(jnp.maximum(depending_on(origin, jnp.finfo(x.dtype).min), x) * p)
         return (d * gain + rows.mass * (1 - shift)) * (1 / self.alpha)
+
+    def _row_logs(self, rows: Rows, solution: RowSolution) -> Entries | None:
+        if self._is(1):
+            x = rows.masked_scores() - jax.lax.stop_gradient(solution.origin)
+            shift = rows.nan_if_invalid(jnp.log(rows.mass / rows.positive_sum(jnp.exp(x))))
+            return jnp.where(rows.unmasked(), x + shift, -jnp.inf)
+        return _log(solution.p) if self._is(1.5, 2) and rows.total is None else None
 
     def _psi_tangent(self, u: Entries, z: Entries, tangent: Any) -> PsiTangent:
         d, log = self.alpha - 1, jnp.log(z)
@@ -201,6 +208,18 @@ class AbstractTsallis(Potential):
         argument = jnp.where(small, -log * log * series, closed)
         offset = jnp.where(d > 1, -1 / jnp.maximum(d, 1) ** 2, 0)
         return PsiTangent(argument=argument * tangent.alpha, offset=offset * tangent.alpha)
+
+
+@jax.custom_jvp
+def _log(p: Entries) -> Entries:
+    """ln p, with derivative 0 where p is 0."""
+    return jnp.log(p)
+
+
+@_log.defjvp
+def _log_jvp(primals: tuple, tangents: tuple) -> tuple[Entries, Entries]:
+    (p,), (d_p,) = primals, tangents
+    return _log(p), jnp.where(p == 0, 0, d_p / jnp.where(p == 0, 1, p))
 
 
 def _split(t: Array, radius: float) -> tuple[Array, Array]:

@@ -179,6 +179,29 @@ def check_shardings_that_only_the_compiler_makes(mesh):
 
 
 @simulated_only
+def check_a_linear_loss_by_rows_or_by_classes(mesh):
+    def mean_loss(x, w, labels):
+        return jp.nn.linear_loss(jp.Exponential(), x, w, labels, label_smoothing=0.1).mean()
+
+    # Enough rows for several blocks.
+    x, w = Y[4].reshape(1024, 2), np.float32(Y[2:6].reshape(4096, 2))
+    labels, program = np.int32(np.arange(1024) * 3 - 1), jax.jit(jax.grad(mean_loss, (0, 1)))
+    expected = program(x, w, labels)
+    for devices, rows, classes in (mesh, "devices", None), (automatic(mesh), None, "devices"):
+        arguments = put(x, devices, rows), put(w, devices, classes), put(labels, devices, rows)
+        compiled = program.lower(*arguments).compile()
+        assert all(c.entries <= w.size + 2 for c in collectives(compiled)), collectives(compiled)
+        assert_same(compiled(*arguments), expected, rtol=1e-4, atol=1e-6)
+
+
+@simulated_only
+def check_samples_do_not_depend_on_the_sharding(mesh):
+    program, y = jax.jit(lambda y: jp.Exponential().sample(jax.random.key(0), y, (3, 8))), Y[:, :8]
+    for split in ("devices",), (None, "devices"):
+        np.testing.assert_array_equal(program(put(y, mesh, *split)), program(y))
+
+
+@simulated_only
 def check_attention_by_batch_and_head(mesh):
     def energy(potential, x):
         shared = x.reshape(2, 8, 2, 2, 8).sum(3)  # Two heads to a group.

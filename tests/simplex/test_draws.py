@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from jaxpot._backend import weighted_search
-from jaxpot.online.sampling import draw
+from jaxpot.simplex.draws import draw
 
 
 @jax.jit(static_argnums=1)

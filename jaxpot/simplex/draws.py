@@ -1,20 +1,21 @@
-"""Draw arms at exactly their probabilities, however small.
+"""Draw arms, or the entries of a row, at exactly their probabilities, however small.
 
 A running sum of floats swallows a small probability, so each arm gets an integer weight instead,
 out of about 2^30. The weight is rounded at random, which keeps its mean right down to 2^-54, and an
 arm of probability 0 has weight 0.
 """
 
+import functools
 import math
 
 import jax.numpy as jnp
-from jaxtyping import Array, Int, UInt32
+from jaxtyping import Array, Float, Int, UInt32
 
 from jaxpot._backend.barriers import fusion_barrier
-from jaxpot._backend.first_axis import first_axis_index
+from jaxpot._backend.first_axis import first_axis_index, reduce_first_axis
 from jaxpot._backend.weighted_search import locate
-from jaxpot.online.arms import PerArm, total
 
+PerArm = Float[Array, "arms *runs"]
 Words = tuple[UInt32[Array, "*runs"], UInt32[Array, "*runs"]]
 _TOTAL_WEIGHT = 2**30
 
@@ -52,6 +53,7 @@ def _rounded(weights: PerArm, dither: Array) -> Array:
 def _weights_within_spacing(distribution: PerArm, plays: int, dither: Array) -> Array:
     """Integer weights of which none is over 1/plays of their sum, so that no arm is drawn twice."""
     unit, arms = _TOTAL_WEIGHT / plays, len(distribution)
+    total = functools.partial(reduce_first_axis, how="sum")
     # Enough to make up for a sum that falls short and for every rounding.
     margin = jnp.maximum(plays - total(distribution), 0) + (arms + plays) / unit + plays * 2.0**-21
     raised = distribution * (1 + margin)
