@@ -139,39 +139,56 @@ def _sow(module: Any, weights: Array) -> None:
         module.sow(nnx.Intermediate, "attention_weights", weights)
 
 
+class _Slot(NamedTuple):
+    """The place of a parameter. A fingerprint's leaf also has the `length` of its last axis."""
+
+    name: str
+    length: int | None
+
+
 class _Skeleton(NamedTuple):
-    """A potential with names in place of its parameters. nnx compares it to reuse compiled code."""
+    """A potential with slots in place of its parameters. nnx compares it to reuse compiled code."""
 
     structure: Any
     nodes: tuple
 
+    def __deepcopy__(self, memo: dict) -> "_Skeleton":
+        # A copy of an equinox module's tree structure cannot be unflattened.
+        return self
+
     def filled(self, parameters: Mapping[str, Array]) -> Potential:
+        # `nnx.update` adds names that it does not know, and `nnx.merge` goes by order alone.
+        lengths = dict(node for node in self.nodes if isinstance(node, _Slot))
+        if parameters.keys() != lengths.keys() or any(
+            length and parameters[name].shape[-1:] != (length,) for name, length in lengths.items()
+        ):
+            raise ValueError(
+                "This layer was given the state of another potential. Build its `LearnedTsallis` "
+                "with the `lower` and `upper` that it had when it was saved."
+            )
         return self.structure.unflatten(
-            parameters[node] if isinstance(node, _Name) else node for node in self.nodes
+            parameters[node.name] if isinstance(node, _Slot) else node for node in self.nodes
         )
-
-
-class _Name(str):
-    """The name of a parameter."""
 
 
 def _split(potential: Potential) -> tuple[dict[str, Array], _Skeleton]:
     """The parameters by name, and the rest.
 
-    flax finds a parameter by its name, so a fingerprint goes into the name of the next leaf.
+    linen ignores parameters that it does not ask for, so a fingerprint renames the others too.
     """
-    paths, structure = jax.tree.flatten_with_path(potential, lambda x: isinstance(x, Fingerprint))
-    parameters, nodes, suffix = {}, [], ""
-    for path, node in paths:
-        if isinstance(node, Fingerprint):
-            nodes.append(Fingerprint(node.settings))
-            suffix = f"_{node.settings}"
-        elif eqx.is_inexact_array(node):
-            name = jax.tree_util.keystr(path, simple=True, separator="_") + suffix
-            parameters[name], suffix = node, ""
-            nodes.append(_Name(name))
-        else:
-            nodes.append(node)
+    parts = jax.tree.leaves(potential, lambda x: isinstance(x, Fingerprint))
+    suffix = "".join(f"_{part.settings}" for part in parts if isinstance(part, Fingerprint))
+    paths, structure = jax.tree.flatten_with_path(potential)
+    parameters, nodes = {}, []
+    for path, leaf in paths:
+        if not eqx.is_inexact_array(leaf):
+            nodes.append(leaf)
+            continue
+        name = jax.tree_util.keystr(path, simple=True, separator="_")
+        is_fingerprint = jax.tree_util.GetAttrKey("fingerprint") in path
+        slot = _Slot(name, leaf.shape[-1]) if is_fingerprint else _Slot(name + suffix, None)
+        parameters[slot.name] = leaf
+        nodes.append(slot)
     return parameters, _Skeleton(structure, tuple(nodes))
 
 
@@ -190,9 +207,7 @@ def _nnx_attention() -> Callable[[Potential], FlaxAttention] | None:
 
         @property
         def potential(self) -> Potential:
-            return self.skeleton.filled(
-                {name: x.get_value() for name, x in self.parameters.items()}
-            )
+            return self.skeleton.filled({name: x[...] for name, x in self.parameters.items()})
 
     return NNXAttention
 

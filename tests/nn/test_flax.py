@@ -1,7 +1,10 @@
 """`flax_attention` against flax's own attention, and alpha as a parameter of flax's layers."""
 
+import copy
 import functools
+import itertools
 
+import equinox as eqx
 import flax
 import jax
 import jax.numpy as jnp
@@ -12,7 +15,7 @@ from flax import linen
 from numpy.testing import assert_allclose
 
 import jaxpot as jp
-from tests.simplex.test_checkpoints import orbax_load, orbax_save
+from tests.simplex.test_checkpoints import LIMITS, orbax_load, orbax_save
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 
@@ -71,6 +74,26 @@ def test_dropout(broadcast):
     weights = np.asarray(SOFTMAX(0 * value, value, value, **options))
     assert set(weights.round(6).flat) == {0, 0.25} and 0.3 < np.mean(weights == 0) < 0.7
     assert (weights == weights[:1, :, :1]).all() == broadcast
+
+
+@pytest.mark.parametrize("interface", ["linen", "nnx"])
+def test_a_layer_passes_its_mask_and_dropout(interface, request):
+    mask = linen.make_causal_mask(X[..., 0])
+    # Its one head has equal scores and returns its weights, if the input is one-hot.
+    x = np.broadcast_to(np.eye(5, dtype=np.float32), (2, 5, 5))
+    options = {"attention_fn": SOFTMAX, "dropout_rate": 0.5, "deterministic": False}
+    options["kernel_init"] = lambda _, shape, dtype: jnp.eye(5).reshape(shape)
+    if interface == "linen":
+        layer = linen.MultiHeadAttention(1, **options)
+        run = functools.partial(layer.init_with_output, {"params": KEY, "dropout": KEY})
+        weights = jax.jit(lambda: run(0 * x, x, x, mask=mask)[0])()
+    else:
+        nnx = request.getfixturevalue("nnx")
+        layer = nnx.MultiHeadAttention(1, 5, decode=False, rngs=nnx.Rngs(0), **options)
+        weights = nnx.jit(lambda layer: layer(0 * x, x, x, mask=mask))(layer)
+    kept = np.asarray(weights) != 0
+    assert 0.2 < kept.sum() / mask.sum() < 0.8
+    assert_allclose(weights, kept * 2 * np.tri(5) / np.arange(1, 6)[:, None], atol=1e-6)
 
 
 def test_linen_decodes_with_a_cache():
@@ -157,7 +180,8 @@ def test_nnx_learns_and_saves_alpha(nnx, tmp_path):
     def step(layer, optimizer, goal):
         optimizer.update(layer, nnx.grad(lambda f, y: jnp.sum((f(X) - y) ** 2))(layer, goal(X)))
 
-    layer, fresh = build(1.2, 0.5, 2), build(1.2, 0.5, 2)
+    layer = build(1.2, 0.5, 2)
+    fresh = copy.deepcopy(layer)
     step(layer, nnx.Optimizer(layer, optax.sign_sgd(0.5), wrt=nnx.Param), build(1.9, 0.5, 2))
     assert np.all(layer.attention_fn.potential.alpha > 1.3)
     orbax_save(tmp_path / "layer", nnx.state(layer))
@@ -165,6 +189,32 @@ def test_nnx_learns_and_saves_alpha(nnx, tmp_path):
     assert_allclose(fresh.attention_fn.potential.alpha, layer.attention_fn.potential.alpha)
     with pytest.raises(ValueError, match="logit"):
         orbax_load(tmp_path / "layer", nnx.state(build(1.2)))
+
+
+@pytest.mark.parametrize(("saved", "limits"), itertools.product(LIMITS, LIMITS))
+def test_nnx_takes_the_state_of_the_same_limits_only(nnx, saved, limits):
+    def merged(state):
+        return nnx.merge(nnx.graphdef(learned(1.2, *limits)), state)
+
+    def updated(state):
+        nnx.update(attention_fn := learned(1.2, *limits), state)
+        return attention_fn
+
+    state = nnx.state(learned(1.7, *saved), nnx.Param)
+    for restored, form in itertools.product([merged, updated], [state, nnx.to_pure_dict(state)]):
+        if saved == limits:
+            assert eqx.tree_equal(restored(form).potential, learned(1.7, *saved).potential)
+        else:
+            with pytest.raises(ValueError, match=r"another potential|leaves"):
+                _ = restored(form).potential
+
+
+def test_nnx_learns_a_potential_outside_attention(nnx):
+    potential = nnx.Param(jp.LearnedTsallis(1.25))
+    model = nnx.Dict(potential=potential)
+    gradient = nnx.grad(lambda model: -model.potential.get_value().alpha)(model)
+    nnx.Optimizer(model, optax.sgd(np.log(3) / 0.1875), wrt=nnx.Param).update(model, gradient)
+    assert_allclose(potential.get_value().alpha, 1.5, rtol=1e-6)
 
 
 @pytest.mark.parametrize(

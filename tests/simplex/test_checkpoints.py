@@ -25,10 +25,13 @@ def orbax_load(path, like):
     return ocp.Checkpointer(ocp.StandardCheckpointHandler()).restore(path, like)
 
 
-@pytest.mark.parametrize(
+FORMATS = pytest.mark.parametrize(
     ("save", "load"),
     [(eqx.tree_serialise_leaves, eqx.tree_deserialise_leaves), (orbax_save, orbax_load)],
 )
+
+
+@FORMATS
 def test_only_the_same_limits_load(save, load, tmp_path):
     for i, limits in enumerate(LIMITS):
         save(tmp_path / str(i), jp.LearnedTsallis(1.25, *limits))
@@ -55,7 +58,13 @@ def test_weight_decay_and_vmap_keep_the_limits():
     assert jax.vmap(lambda p: p.alpha)(decayed).tolist() == [1.75, 1.75]
 
 
-def test_a_file_without_a_fingerprint_loads_on_request(tmp_path):
-    eqx.tree_serialise_leaves(tmp_path / "logit", jnp.zeros(()))
-    like = eqx.tree_at(lambda p: p.fingerprint, jp.LearnedTsallis(0.75, 0.5, 3), None)
-    assert eqx.tree_deserialise_leaves(tmp_path / "logit", like).alpha == 1.75
+@FORMATS
+def test_a_model_with_other_limits_loads_from_its_logit_alone(save, load, tmp_path):
+    """Version 0.2.0 saved no more. These are the steps of the manual."""
+    save(tmp_path / "model", {"potential": {"logit": jnp.zeros(())}, "weights": jnp.ones(2)})
+    model = {"potential": jp.LearnedTsallis(0.75, 0.5, 3), "weights": jnp.zeros(2)}
+    with pytest.raises((RuntimeError, ValueError)):
+        load(tmp_path / "model", model)
+    loaded = load(tmp_path / "model", model | {"potential": jp.LearnedTsallis()})
+    potential = eqx.tree_at(lambda p: p.logit, model["potential"], loaded["potential"].logit)
+    assert potential.alpha == 1.75 and loaded["weights"].tolist() == [1, 1]
