@@ -3,16 +3,22 @@
 import functools
 import math
 import operator
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
+import numpy as np
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
-from jaxpot._errors import Requirement, require_all
+from jaxpot._backend.barriers import fusion_barrier
+from jaxpot._backend.score_blocks import shards_along, with_block_limits
+from jaxpot._backend.shards import may_be_split
+from jaxpot._errors import require_all
+from jaxpot.nn.attention_blocks import Attended, Operands, in_blocks, plan_blocks
+from jaxpot.nn.weight_dropout import Dropout, checked_dropout
 from jaxpot.simplex import Exponential, Potential
-from jaxpot.simplex.arguments import as_float, broadcasts, with_rank
+from jaxpot.simplex.arguments import as_float, broadcasts, checked_rows, with_rank
 from jaxpot.simplex.potential import evaluate
 from jaxpot.simplex.probabilities import probabilities
 
@@ -37,7 +43,8 @@ def attention(
 ) -> Any:
     r"""$P(s\, Q K^\top + \mathrm{bias})\, V$, with the arguments of `jax.nn.dot_product_attention`.
 
-    A query with no key to attend to gets zeros.
+    Long sequences go in blocks, so memory is linear in their length in both passes. A query with no
+    key to attend to gets zeros. A masked key or value is never read, even if it is NaN or infinite.
 
     Args:
         query: $Q$, of shape `(*batch, queries, heads, width)`.
@@ -56,10 +63,11 @@ def attention(
         dropout_rate: the chance that a weight is set to zero. The others are scaled up to match.
         dropout_key: a random key, needed if `dropout_rate` is positive.
         broadcast_dropout: whether the whole batch and all heads drop the same weights.
-        return_weights: whether to return the weights too, after dropout, shaped like the scores.
+        return_weights: whether to return the weights too, after dropout. That holds all the scores.
 
     Returns:
-        An array of shape `(*batch, queries, heads, out)`.
+        An array of shape `(*batch, queries, heads, out)`. With `return_weights`, that array and the
+        weights, of shape `(*batch, heads, queries, keys)`.
 
     >>> x = 3 * jnp.eye(2)[:, None, :]  # Two tokens, one head.
     >>> print(jp.nn.attention(x, x, x, potential=jp.Tsallis(2.0))[:, 0])
@@ -93,22 +101,27 @@ def attention(
     )
     window = local_window_size
     left, right = window if isinstance(window, tuple | list) else (window, window)
+    left, right = (int(n) if isinstance(n, np.integer) else n for n in (left, right))
     if is_causal:
         right = 0 if right is None else min(right, 0)
-    scale = jnp.asarray(1 / math.sqrt(width) if scale is None else scale)
+    scale = _fitted("scale", 1 / math.sqrt(width) if scale is None else scale, shape)
     potential = Exponential() if potential is None else potential
-    kept = None
-    if dropout_rate:
-        if dropout_key is None:
-            raise ValueError("A positive `dropout_rate` needs a `dropout_key`.")
-        draws = shape[-2:] if broadcast_dropout else shape
-        kept = jax.random.bernoulli(dropout_key, 1 - dropout_rate, draws)
-        kept = with_rank(jnp.where(kept, 1 / max(1 - dropout_rate, 1e-9), 0), len(shape))
-    result, requirements = _attend(
-        potential, query, key, value, bias, mask, scale, lengths, left, right, kept
+    dropout = checked_dropout(dropout_rate, dropout_key, shape, broadcast_dropout)
+    result, holds = _attend(
+        potential,
+        query,
+        key,
+        value,
+        bias,
+        mask,
+        scale,
+        lengths,
+        (left, right),
+        dropout,
+        return_weights,
     )
-    require_all(None, requirements)
-    return result if return_weights else result[0]
+    require_all(None, [(flag, message) for message, flag in holds.items()])
+    return result
 
 
 def _fitted(name: str, array: ArrayLike | None, shape: tuple[int, ...]) -> Array | None:
@@ -118,6 +131,21 @@ def _fitted(name: str, array: ArrayLike | None, shape: tuple[int, ...]) -> Array
     if not broadcasts(array.shape, shape):
         raise ValueError(f"`{name}` of shape {array.shape} does not broadcast to {shape}.")
     return with_rank(array, len(shape))
+
+
+class _PerScore(NamedTuple):
+    """What turns the products of queries and keys into weights. It broadcasts to the scores."""
+
+    scale: Array | None
+    bias: Array | None
+    mask: Bool[Array, "..."] | None
+    # Pairs of positions. A query sees a key only if `low <= high` in each pair.
+    limits: list[tuple[Int[Array, "..."], Int[Array, "..."]]]
+    # NaN for the queries and the keys that were not finite, and 0 for the others.
+    spoiled: list[Array]
+    dropout: Dropout | None
+    # Here only if its parameters can be cut into blocks.
+    potential: Potential | None
 
 
 @eqx.filter_jit
@@ -130,44 +158,153 @@ def _attend(
     mask: Array | None,
     scale: Array,
     lengths: tuple[Array | None, Array | None],
-    left: int | None,
-    right: int | None,
-    kept: Array | None,
-) -> tuple[tuple[Array, Array], list[Requirement]]:
-    *batch, queries, heads, _ = query.shape
-    keys, groups = key.shape[-3:-1]
+    window: tuple[Any, Any],
+    dropout: Dropout | None,
+    return_weights: bool,
+) -> tuple[Any, dict[Any, Array]]:
+    """Return the result, and whether each requirement held, by its message."""
     dtype = jnp.result_type(query, key, value)
-    with jax.numpy_dtype_promotion("standard"):
-        wide = jnp.promote_types(dtype, jnp.float32)
-    key, value = (_repeated(x, heads // groups) for x in (key, value))
-    scores = jnp.einsum("...thw,...shw->...hts", query, key, preferred_element_type=wide)
-    scores *= with_rank(scale.astype(wide), scores.ndim)
+    wide = _widened(dtype)
+    *batch, queries, heads, _ = query.shape
+    shape = (*batch, heads, queries, key.shape[-3])
+    limits, spoiled = _position_limits(shape, window, lengths), []
+    if limits or mask is not None or bias is not None:
+        query, key, value, spoiled = _hide_nans(query, key, value)
+    query, key, value = (x.astype(dtype).swapaxes(-3, -2) for x in (query, key, value))
+    if (shards := shards_along(query, -3)) > 1 and key.shape[-3] > 1:
+        # Each device needs whole groups for its heads.
+        copies = shards // math.gcd(shards, key.shape[-3])
+        key, value = _repeated(key, copies), _repeated(value, copies)
 
-    allowed = [] if mask is None else [mask]
+    potential = potential._prepared(checked_rows(jnp.zeros(shape, wide), {})[0])
+    cut = potential if potential._has_one_parameter_per_row else None
+    # Scaling the queries saves a pass over the scores, but would round them in half precision.
+    if early := dtype == wide and scale.ndim == 0:
+        query *= scale.astype(wide)
+    per_score = _PerScore(None if early else scale, bias, mask, limits, spoiled, dropout, cut)
+    operands = Operands(query, key, value, per_score)
+
+    def attend(operands: Operands) -> Attended:
+        weights, holds = _weights(potential, operands)
+        return _weighted_values(weights, operands.value), holds
+
+    if return_weights:
+        weights, holds = _weights(potential, operands)
+        return (_weighted_values(weights, value).swapaxes(-3, -2), weights), holds
+    # The axes along which the scores must stay whole, as the potential or the devices differ.
+    varies = [False] * len(shape) if cut is not None else _varies(potential, len(shape), wide)
+    if any(varies[-2:]) or shards_along(query, -2) > 1:
+        output, holds = attend(operands)
+    else:
+        left, right = (n if isinstance(n, int) else None for n in window)
+        splits_heads = not (any(varies) or any(map(may_be_split, jax.tree.leaves(operands))))
+        output, holds = with_block_limits(
+            functools.partial(plan_blocks, operands, left, right, splits_heads),
+            functools.partial(in_blocks, attend, operands),
+        )
+    return output.swapaxes(-3, -2), holds
+
+
+def _weights(potential: Potential, operands: Operands) -> tuple[Array, dict[Any, Array]]:
+    """Return a block's weights, and whether each requirement held, by its message."""
+    query, key, _, (scale, bias, mask, limits, spoiled, dropout, cut) = operands
+    grouped, wide = _grouped(query, key.shape[-3]), _widened(query.dtype)
+    scores = _ungrouped(
+        jnp.einsum("...gntw,...gsw->...gnts", grouped, key, preferred_element_type=wide)
+    )
+    scores = scores if scale is None else scores * scale.astype(wide)
+    scores = sum((x.astype(wide) for x in spoiled), scores)
+    allowed = [low <= high for low, high in limits] + ([] if mask is None else [mask])
     if bias is not None:
         bias = as_float(bias)
-        scores += jnp.where(bias <= jnp.finfo(bias.dtype).min, -jnp.inf, bias.astype(wide))
-    t = with_rank(jnp.arange(queries)[:, None], scores.ndim)
-    s = with_rank(jnp.arange(keys), scores.ndim)
+        scores += bias.astype(scores.dtype)
+        allowed.append(~(bias <= jnp.finfo(bias.dtype).min))
+    if allowed:
+        scores = _masked(scores, functools.reduce(operator.and_, allowed))
+
+    potential = potential if cut is None else cut
+    weights, requirements = evaluate(probabilities, potential, scores, {}, reduces=False)
+    holds = {}
+    for flag, message in requirements:
+        holds[message] = flag & holds.get(message, True)
+    return (weights if dropout is None else dropout(weights)).astype(query.dtype), holds
+
+
+@jax.custom_jvp
+def _masked(scores: Array, allowed: Array) -> Array:
+    return jnp.where(allowed, scores, -jnp.inf)
+
+
+# The normaliser's rule ignores the tangent of a masked score, so this saves a pass.
+_masked.defjvp(lambda primals, tangents: (_masked(*primals), tangents[0]))
+
+
+def _weighted_values(weights: Array, value: Array) -> Array:
+    grouped = _grouped(weights, value.shape[-3])
+    return _ungrouped(jnp.einsum("...gnts,...gsw->...gntw", grouped, value))
+
+
+def _position_limits(
+    shape: tuple[int, ...], window: tuple[Any, Any], lengths: tuple[Array | None, Array | None]
+) -> list[tuple[Array, Array]]:
+    """Return the window and the lengths as pairs `(low, high)`, in memory linear in the length."""
+    t = with_rank(jnp.arange(shape[-2])[:, None], len(shape))
+    s = with_rank(jnp.arange(shape[-1]), len(shape))
+    (left, right), limits = window, []
     if left is not None:
-        allowed.append(s >= t - left)
+        limits.append((t - left, s))
     if right is not None:
-        allowed.append(s <= t + right)
+        limits.append((s - right, t))
     for position, length in zip((t, s), lengths, strict=True):
         if length is not None:
-            length = length.reshape(*length.shape, *[1] * (scores.ndim - length.ndim))
-            allowed.append(position < length.astype(position.dtype))
-    where = functools.reduce(operator.and_, allowed) if allowed else None
+            length = length.reshape(*length.shape, *[1] * (len(shape) - length.ndim))
+            limits.append((position + 1, length.astype(position.dtype)))
+    return limits
 
-    weights, requirements = evaluate(
-        probabilities, potential, scores, {"where": where}, reduces=False
-    )
-    weights = (weights if kept is None else weights * kept).astype(dtype)
-    return (jnp.einsum("...hts,...shw->...thw", weights, value), weights), requirements
+
+def _hide_nans(query: Array, key: Array, value: Array) -> tuple[Array, Array, Array, list[Array]]:
+    """Move NaN and inf out of the vectors, and into terms to add to the scores.
+
+    A weight of 0 times NaN is NaN, but a masked score is replaced. So only a query that sees such
+    a vector gets NaN.
+    """
+    (query, key, value), found = zip(*map(_split_nans, (query, key, value)), strict=True)
+    in_query, in_key, in_value = (x.swapaxes(-3, -2) for x in found)
+    members = query.shape[-2] // key.shape[-2]
+    nans = [in_query, _repeated(in_key + in_value, members).mT]
+    return query, key, value, fusion_barrier(nans)
+
+
+def _split_nans(x: Array) -> tuple[Array, Array]:
+    """Return `x` with 0 for what is not finite; and for each vector NaN if it held any, or 0."""
+    nans = jax.lax.stop_gradient(x - x).sum(-1, keepdims=True)
+    return jnp.where(jnp.isfinite(x), x, 0), nans.astype(jnp.float32)
+
+
+def _varies(potential: Potential, ndim: int, dtype: Any) -> list[bool]:
+    """Whether the potential's parameters differ along each axis of the scores."""
+    defined = potential.psi if potential._defines("psi") else potential.inverse
+    shape = jax.eval_shape(lambda: defined(jnp.full((1,) * ndim, 0.5, dtype))).shape
+    return [length != 1 for length in shape]
+
+
+def _widened(dtype: Any) -> Any:
+    """The dtype of the scores."""
+    return dtype if dtype.itemsize >= 4 else jnp.dtype(jnp.float32)
+
+
+def _grouped(x: Array, groups: int) -> Array:
+    """Split the heads into `(groups, heads in a group)`."""
+    *batch, heads, tokens, last = x.shape
+    return x.reshape(*batch, groups, heads // groups, tokens, last)
+
+
+def _ungrouped(x: Array) -> Array:
+    *batch, groups, members, tokens, last = x.shape
+    return x.reshape(*batch, groups * members, tokens, last)
 
 
 def _repeated(x: Array, times: int) -> Array:
     """`jnp.repeat` along the groups, which refuses them when they are sharded."""
-    *batch, groups, width = x.shape
-    copies = jnp.broadcast_to(x[..., None, :], (*batch, groups, times, width))
-    return copies.reshape(*batch, groups * times, width)
+    *batch, groups, tokens, last = x.shape
+    return _ungrouped(jnp.broadcast_to(x[..., None, :, :], (*batch, groups, times, tokens, last)))

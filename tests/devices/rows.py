@@ -214,3 +214,17 @@ def check_attention_by_batch_and_head(mesh):
     # Only the gradient in alpha is summed over the batch.
     assert all(c.entries <= 4 and not c.in_loop for c in collectives(compiled))
     assert_same(compiled(*arguments), gradient(potential, x), rtol=1e-4, atol=1e-5)
+
+
+@simulated_only
+def check_attention_in_blocks(mesh):
+    def energy(x):
+        return jnp.sum(jp.nn.attention(x, x, x, local_window_size=20) ** 2)
+
+    # The blocks do not divide this length.
+    x = np.random.default_rng(0).normal(size=(2, 701, 4, 2)).astype(np.float32)
+    split = put(x, grid(mesh, AxisType.Explicit), "outer", None, "inner")
+    gradient = jax.jit(jax.grad(energy))
+    compiled = gradient.lower(split).compile()
+    assert not any(c.in_loop for c in collectives(compiled))
+    assert_same(compiled(split), gradient(x), rtol=1e-4, atol=1e-4)
