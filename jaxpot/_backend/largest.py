@@ -9,7 +9,7 @@ from jaxpot._backend.shards import may_be_split
 from jaxpot._backend.tuning import by_platform, is_at_least
 
 # A CPU's `lax.top_k` takes one row at a time. Within these limits, insertion into all rows at once
-# is faster.
+# is faster, if there are as many rows as it has steps.
 _MOST_KEPT, _LONGEST_ROW = 4, 256
 
 
@@ -23,7 +23,9 @@ def largest_indices(keys: Float[Array, "..."], k: int, axis: int) -> Int[Array, 
     def by_insertion(keys: Array) -> Array:
         return jnp.moveaxis(_insertion(jnp.moveaxis(keys, axis, 0), k), 0, axis)
 
-    if k > _MOST_KEPT or is_at_least(keys.shape[axis], _LONGEST_ROW + 1) or may_be_split(keys):
+    length = keys.shape[axis]
+    is_long = is_at_least(length, _LONGEST_ROW + 1) or not is_at_least(keys.size, length * length)
+    if k > _MOST_KEPT or is_long or may_be_split(keys):
         return by_sorting(keys)
     return by_platform(keys, cpu=by_insertion, plain=by_sorting)
 

@@ -49,7 +49,8 @@ class Potential(AbstractPotential):
     - `axis_name`: inside `jax.shard_map`, the axes of the mesh that split `axis`, if any.
     - `where`: entries that are false here, or score -inf or the dtype's minimum, are left out.
     - `prior`, `floor`, `cap`: $w$, $l$ and $c$, which broadcast to the scores.
-    - `total`: $m$, a number or one per row.
+    - `total`: $m$, a number or one per row. With `total=k, cap=1` more than k entries may be
+      positive; `top_k` keeps k.
 
     >>> class Softplus(jp.Potential):
     ...     def psi(self, u):

@@ -18,7 +18,7 @@ from jaxpot.simplex.rows import Rows
 
 def top_k(potential: Any, y: ArrayLike, k: int, options: Options) -> tuple[Array, Array]:
     if options.get("prior") is not None:
-        raise ValueError("`top_k` ranks by score, so it takes no `prior`. Add it to the scores.")
+        raise ValueError("`top_k` ranks by score, so it takes no `prior`. Bias the scores.")
     if options.get("axis_name"):
         raise ValueError("`top_k` takes no `axis_name`. Give each device whole rows.")
     y = as_float(y)

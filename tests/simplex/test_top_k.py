@@ -9,8 +9,8 @@ from tests.simplex.oracle import tsallis
 
 pytestmark = pytest.mark.usefixtures("quick_compilation", "strict_promotion")
 
-# Rounding makes ties, and zeros of both signs.
-Y = np.random.default_rng(0).normal(size=(6, 20)).round(1).astype(np.float32)
+# Enough rows for a CPU to use insertion at k = 3. Rounding makes ties, and zeros of both signs.
+Y = np.random.default_rng(0).normal(size=(24, 20)).round(1).astype(np.float32)
 Y[0] = -np.abs(Y[0])
 Y[0, :2] = -0.0, 0.0
 
@@ -37,7 +37,7 @@ def test_softmax_of_the_largest_with_its_gradient(k):
 
 
 def test_an_alpha_for_each_row():
-    alphas = np.linspace(1.2, 2, 6, dtype=np.float32)
+    alphas = np.linspace(1.2, 2, len(Y), dtype=np.float32)
     weights, _ = jp.Tsallis(alphas[:, None]).top_k(Y, 3)
     for row, scores, alpha in zip(weights, largest(Y, 3)[0], alphas, strict=True):
         assert_allclose(row, tsallis(scores, alpha), atol=1e-6)
@@ -49,7 +49,7 @@ def test_masks_and_nan(k):
     where[1, 2:], where[2], y[1, 5], y[3, 7] = False, False, np.nan, -np.nan
     weights, indices = map(np.asarray, jp.Exponential().top_k(y, k, where=where))
     assert sorted(indices[1]) == [-1] * (k - 2) + [0, 1] and (indices[2] == -1).all()
-    assert_allclose(weights.sum(1), [1, 1, 0, np.nan, 1, 1], atol=1e-6)
+    assert_allclose(weights.sum(1)[:6], [1, 1, 0, np.nan, 1, 1], atol=1e-6)
     assert_array_equal(weights[indices < 0], 0)
 
 
