@@ -1,15 +1,22 @@
 # %% [markdown]
-# # Sparse attention with a learned α
+# # A language model with sparse attention
 #
-# **Can each head of an attention layer learn how sparse it should be?**
+# **What does a transformer gain and lose when its attention and its predictions have exact zeros?**
 #
-# Each of 32 tokens belongs to one of 6 groups, and has a value and a noisy code of its group. Two
-# heads compare the codes. The *group* head must give each token the mean value of its own group.
-# The *context* head must give half of that, plus half of the mean of the whole sequence.
+# A small transformer learns to predict the next word of the Python language reference, which comes
+# with Python. It is trained twice. The *softmax* model is the usual one. The *sparse* model uses
+# the Tsallis potential, which is softmax at α = 1 and gives more zeros as α grows. It learns an α
+# for each head of attention, and predicts with α = 1.5.
 
 # %%
+import collections
+import functools
+import re
+import timeit
 from pathlib import Path
+from pydoc_data.topics import topics
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import matplotlib.pyplot as plt
@@ -19,95 +26,170 @@ import optax
 import jaxpot as jp
 
 plt.style.use("tableau-colorblind10")
-TOKENS, GROUPS, BATCH, UPDATES = 32, 6, 8, 200
-HEADS = ["group head", "context head"]
+VOCABULARY, WIDTH, HEADS, CONTEXT, BATCH, EPOCHS = 2048, 64, 4, 32, 16, 4
 random = np.random.default_rng(0)
 
-
-def sequences(*shape):
-    """Codes, values and targets, each of the shape (..., tokens, heads, width)."""
-    groups = np.sort(random.integers(GROUPS, size=(*shape, TOKENS)))
-    codes = np.eye(GROUPS)[groups] + 0.1 * random.standard_normal((*shape, TOKENS, GROUPS))
-    values = random.standard_normal((*shape, TOKENS, 4))
-    same = groups[..., :, None] == groups[..., None, :]
-    own = same @ values / same.sum(axis=-1, keepdims=True)
-    targets = own, (own + values.mean(axis=-2, keepdims=True)) / 2
-    return [np.stack(pair, axis=-2) for pair in ([codes] * 2, [values] * 2, targets)]
-
+# Topics overlap. Keep each paragraph once, or the test would repeat the training text.
+paragraphs = dict.fromkeys(part for topic in topics.values() for part in topic.split("\n\n"))
+text = re.findall(r"\w+|[.,:;()]", " ".join(paragraphs).lower())
+# Every rarer word becomes "?".
+words = ["?", *(word for word, _ in collections.Counter(text).most_common(VOCABULARY - 1))]
+index = {word: number for number, word in enumerate(words)}
+tokens = np.array([index.get(word, 0) for word in text], np.int32)
+passages = tokens[: len(tokens) // (CONTEXT + 1) * (CONTEXT + 1)].reshape(-1, CONTEXT + 1)
+test, training = np.split(random.permutation(passages), [128])
+print(f"{training.size:,} tokens to train on, and {test.size:,} to test on")
 
 # %% [markdown]
-# ## The layer
+# ## The model
 #
-# `jp.nn.attention` is `jax.nn.dot_product_attention` with a `potential`. `LearnedTsallis` holds one
-# α for each head, and keeps it within bounds. Both heads start as softmax, at α = 1, and also learn
-# the scale of their scores. For comparison, a second run learns the scales alone.
+# `jp.nn.MultiheadAttention` is equinox's layer with a `potential`, and `LearnedTsallis` holds one α
+# for each head. `jp.nn.linear_loss` is the last layer and its loss in one. It scores the words for
+# one block of positions at a time, which saves the most memory when there are many words.
 
 # %%
-start = {
-    "potential": jp.LearnedTsallis(jnp.ones((2, 1, 1)), lower=0.5, upper=2.0),
-    "log scale": jnp.zeros((2, 1)),
+# The model knows the order of words by a penalty on distance, with a slope for each head (ALiBi).
+distance = abs(np.arange(CONTEXT)[:, None] - np.arange(CONTEXT))
+bias = jnp.asarray(-(0.25 ** np.arange(HEADS))[:, None, None] * distance)
+
+
+class Transformer(eqx.Module):
+    embedding: jax.Array
+    attention: jp.nn.MultiheadAttention
+    mlp: eqx.nn.MLP
+    unembedding: jax.Array
+    output: jp.Potential
+
+    def __init__(self, attention, output):
+        keys = jax.random.split(jax.random.key(0), 4)
+        self.embedding = 0.05 * jax.random.normal(keys[0], (VOCABULARY, WIDTH))
+        self.attention = jp.nn.MultiheadAttention(HEADS, WIDTH, potential=attention, key=keys[1])
+        self.mlp = eqx.nn.MLP(WIDTH, WIDTH, 2 * WIDTH, 1, key=keys[2])
+        self.unembedding = 0.02 * jax.random.normal(keys[3], (VOCABULARY, WIDTH))
+        self.output = output
+
+    def __call__(self, tokens):
+        """A vector for each position, from which the next word is scored; and the attention."""
+        x = jax.nn.standardize(self.embedding[tokens])
+        attended, weights = self.attention(x, x, x, bias=bias, is_causal=True, return_weights=True)
+        x += attended
+        x += jax.vmap(self.mlp)(jax.nn.standardize(x))
+        return jax.nn.standardize(x), weights
+
+
+def loss(model, passages):
+    vectors, _ = jax.vmap(model)(passages[:, :-1])
+    return jp.nn.linear_loss(model.output, vectors, model.unembedding, passages[:, 1:]).mean()
+
+
+shuffled = np.concatenate([random.permutation(training) for _ in range(EPOCHS)])
+batches = shuffled[: len(shuffled) // BATCH * BATCH].reshape(-1, BATCH, CONTEXT + 1)
+optimizer = optax.adam(optax.warmup_cosine_decay_schedule(0, 0.01, 30, len(batches)))
+
+
+@eqx.filter_jit
+def update(model, state, passages):
+    change, state = optimizer.update(eqx.filter_grad(loss)(model, passages), state)
+    return eqx.apply_updates(model, change), state
+
+
+def train(model):
+    """The trained model, and its alphas after each update."""
+    state, alphas = optimizer.init(eqx.filter(model, eqx.is_array)), []
+    for batch in batches:
+        model, state = update(model, state, batch)
+        alphas.append(np.ravel(model.attention.potential.alpha))
+    return model, np.array(alphas)
+
+
+softmax, _ = train(Transformer(jp.Exponential(), jp.Exponential()))
+learned = jp.LearnedTsallis(jnp.full((HEADS, 1, 1), 1.5))
+sparse, alphas = train(Transformer(learned, jp.Tsallis(1.5)))
+
+# %% [markdown]
+# ## What it predicts
+#
+# The two losses are not comparable, so count how often the most probable word is right. The
+# baseline always predicts the word that most often followed the last one.
+
+
+# %%
+@eqx.filter_jit
+def inspect(model, tokens):
+    """The probabilities of the next words, and the attention weights."""
+    vectors, weights = jax.vmap(model)(tokens)
+    return model.output.probabilities(vectors @ model.unembedding.T), weights
+
+
+pairs = np.zeros((VOCABULARY, VOCABULARY), np.int32)
+np.add.at(pairs, (training[:, :-1], training[:, 1:]), 1)
+accuracy = {"baseline": np.mean(pairs.argmax(1)[test[:, :-1]] == test[:, 1:])}
+print(f"baseline: {accuracy['baseline']:.1%} right")
+for name, model in {"softmax": softmax, "sparse": sparse}.items():
+    p, weights = map(np.asarray, inspect(model, test[:, :-1]))
+    accuracy[name] = np.mean(p.argmax(-1) == test[:, 1:])
+    candidates = np.median(np.sum(p > 0, -1))
+    covered = np.mean(np.take_along_axis(p, test[:, 1:, None], -1) > 0)
+    zeros = np.mean(weights[..., np.tri(CONTEXT, dtype=bool)] == 0)
+    print(
+        f"{name}: {accuracy[name]:.1%} right; typically {candidates:.0f} possible words, among "
+        f"which the true one is {covered:.0%} of the time; {zeros:.0%} of attention weights are 0"
+    )
+assert min(accuracy["softmax"], accuracy["sparse"]) > accuracy["baseline"] + 0.01
+assert abs(accuracy["softmax"] - accuracy["sparse"]) < 0.03
+assert candidates < VOCABULARY / 4 and zeros > 0.2
+
+# %% [markdown]
+# The two models are right about equally often. The sparse one rules out most of the vocabulary,
+# and each word ignores many of the words before it. The price is that it sometimes rules out the
+# true word, so its perplexity is infinite.
+#
+# ## What a long context costs
+#
+# This is one causal attention, forward and backward. `jax.nn.dot_product_attention` holds the
+# scores of all pairs of tokens, and `jp.nn.attention` works through them in blocks. The memory is
+# what the compiler sets aside for intermediate values.
+
+# %%
+LENGTHS = [512, 1024, 2048, 4096]
+METHODS = {
+    "jax.nn, softmax": jax.nn.dot_product_attention,
+    "jaxpot, α = 1.5": functools.partial(jp.nn.attention, potential=jp.Tsallis(1.5)),
 }
 
 
-def errors(parameters, codes, values, targets):
-    """The mean squared error of each head."""
-    queries = jnp.exp(parameters["log scale"]) * codes
-    output = jp.nn.attention(queries, codes, values, potential=parameters["potential"], scale=1.0)
-    return jnp.mean((output - targets) ** 2, axis=(0, 1, 3))
+def cost(attend, length):
+    """Milliseconds and megabytes."""
+    inputs = tuple(jnp.asarray(random.standard_normal((3, 1, length, HEADS, 64), np.float32)))
+    gradient = jax.grad(lambda inputs: jnp.sum(attend(*inputs, is_causal=True) ** 2))
+    compiled = jax.jit(gradient).lower(inputs).compile()
+    seconds = timeit.repeat(lambda: jax.block_until_ready(compiled(inputs)), number=1, repeat=2)
+    return 1e3 * min(seconds), compiled.memory_analysis().temp_size_in_bytes / 1e6
 
 
-@jax.jit
-def train(batches, alpha_rate):
-    """The last parameters, and at each update the alphas and the errors on its fresh batch."""
-    rates = {"potential": optax.adam(alpha_rate), "log scale": optax.adam(0.05)}
-    optimizer = optax.partition(rates, {name: name for name in start})
-
-    def update(carry, batch):
-        parameters, state = carry
-        error, backward = jax.vjp(lambda parameters: errors(parameters, *batch), parameters)
-        change, state = optimizer.update(*backward(1 / error), state)  # The gradient of Σ ln error.
-        record = parameters["potential"].alpha.ravel(), error
-        return (optax.apply_updates(parameters, change), state), record
-
-    (parameters, _), records = jax.lax.scan(update, (start, optimizer.init(start)), batches)
-    return parameters, *records
-
-
-batches = sequences(UPDATES, BATCH)
-learned, alphas, history = train(batches, alpha_rate=0.1)
-_, _, softmax_history = train(batches, alpha_rate=0.0)
-gains = np.mean(softmax_history[-50:], axis=0) / np.mean(history[-50:], axis=0)
-for head, alpha, gain in zip(HEADS, alphas[-1], gains, strict=True):
-    print(f"{head}: α = {alpha:.2f}, and softmax's error is {gain:.1f} times as large")
-
-# %% [markdown]
-# ## What the heads attend to
-#
-# These are their weights on a new sequence, whose tokens are sorted by group.
+costs = {name: np.array([cost(f, length) for length in LENGTHS]) for name, f in METHODS.items()}
+for name, measured in costs.items():
+    print(f"{name}, {LENGTHS[-1]} tokens: {measured[-1, 0]:.0f} ms, {measured[-1, 1]:.0f} MB")
+assert costs["jaxpot, α = 1.5"][-1, 1] < costs["jax.nn, softmax"][-1, 1] / 8
 
 # %%
-codes = sequences()[0]
-scores = np.einsum("qhw,khw->hqk", np.exp(learned["log scale"]) * codes, codes)
-weights = np.asarray(learned["potential"].probabilities(scores))
-zeros = np.mean(weights == 0, axis=(1, 2))
-
-figure, (left, *maps) = plt.subplots(1, 3, figsize=(10.5, 3.3), layout="constrained")
-for number, (head, ax) in enumerate(zip(HEADS, maps, strict=True)):
-    left.plot(alphas[:, number], ["-", "--"][number], label=head)
-    positive = np.ma.masked_equal(weights[number], 0)
-    image = ax.imshow(positive, cmap="viridis_r", vmin=0, vmax=weights.max())
-    ax.set(xlabel="key", ylabel="query", title=f"{head}: {zeros[number]:.0%} zeros")
-left.axhline(1, color="0.6", linewidth=0.8, label="softmax")
-left.set(xlabel="update", ylabel="α", ylim=(0.5, 2), title="α in training")
+figure, ((left, right), bottom) = plt.subplots(2, 2, figsize=(9, 7.5), layout="constrained")
+left.plot(alphas, label=[f"head {head}" for head in range(HEADS)])
+left.set(xlabel="update", ylabel="α", ylim=(1, None), title="α in training (1 is softmax)")
 left.legend(frameon=False)
-figure.colorbar(image, ax=maps, label="weight (white is exactly 0)")
+head, passage = alphas[-1].argmax(), [words[token] for token in test[0, :-1]]
+image = right.imshow(np.ma.masked_equal(weights[0, head], 0), cmap="viridis_r", vmin=0, vmax=1)
+right.set_yticks(range(CONTEXT), passage, fontsize=6)
+right.set_xticks(range(CONTEXT), passage, fontsize=6, rotation=90)
+right.set(title=f"Head {head}: what each row attends to")
+figure.colorbar(image, ax=right, label="weight (white is exactly 0)")
+for column, (ax, label) in enumerate(zip(bottom, ["time (ms)", "memory (MB)"], strict=True)):
+    for (name, measured), style in zip(costs.items(), ["s--", "o-"], strict=True):
+        ax.loglog(LENGTHS, measured[:, column], style, label=name)
+    ax.set_xticks(LENGTHS, map(str, LENGTHS))
+    ax.minorticks_off()
+    ax.yaxis.set(major_locator=plt.LogLocator(subs=(1, 3)), major_formatter="{x:g}")
+    ax.set(xlabel="tokens of context", ylabel=label)
+    ax.legend(frameon=False)
 Path("figures").mkdir(exist_ok=True)
 figure.savefig("figures/sparse_attention.png", dpi=130)
-
-assert alphas[-1, 0] > 1.7 and zeros[0] > 0.6 and gains[0] > 1.8
-assert abs(alphas[-1, 1] - 1) < 0.15 and zeros[1] == 0 and gains[1] > 0.95
-
-# %% [markdown]
-# Yes. The group head moves most of the way to sparsemax, gives exactly 0 to most tokens of the
-# other groups, and has about half of softmax's error. The context head needs every token, so it
-# stays close to softmax, has no zeros, and does as well as softmax.
