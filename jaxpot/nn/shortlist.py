@@ -1,7 +1,8 @@
-"""The loss of a linear layer from a shortlist of classes: each row's label and its best others.
+"""The loss of a linear layer from a shortlist of classes: each row's label and its support.
 
-If the last class of a shortlist has probability 0, so has every class that is not on it. The loss
-and its derivatives are then those of the shortlist. Any other row goes by all its scores.
+A class that has probability 0 among some of the scores has probability 0 among all. So the maxima
+of groups of scores give a threshold, and the loss and its derivatives are those of the classes
+above it. A row with too many of those goes by all its scores.
 """
 
 from collections.abc import Callable
@@ -12,13 +13,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxpot._backend.selection import top_k_of_long_rows
+from jaxpot._backend.selection import group_maxima, indices_above, take
 from jaxpot._backend.unrolling import cond_on_any
 from jaxpot._errors import require_all
 from jaxpot.nn.output_layer import Inputs, Labels, Losses, OutputLayer, map_blocks
 from jaxpot.simplex.targets import smoothing_range
 from jaxpot.simplex.tsallis import AbstractTsallis
 
+# The label, and then other classes. An empty place holds -1.
 Classes = Int[Array, "rows length"]
 # Gathering and scattering one class's weights costs as much as multiplying those of many.
 _CLASSES_PER_PLACE = 128
@@ -57,13 +59,11 @@ def _search(layer: OutputLayer, inputs: Inputs, labels: Labels) -> _Search:
 
     def of_block(inputs: Inputs, labels: Labels) -> _Search:
         scores = layer.scores(inputs)
-        classes = _shortlist(scores, labels, length)
-        listed = jnp.take_along_axis(scores, classes, 1, mode="clip")
-        losses, pullback = jax.vjp(lambda y: _listed_loss(layer, mean, inputs, y, labels), listed)
-        last_probability = pullback(jnp.ones_like(losses))[0][:, -1]
+        classes, fits = _shortlist(layer, scores, labels, length)
+        losses = _listed_loss(layer, mean, inputs, take(scores, classes), classes, labels)
         # A NaN anywhere in the layer shows in its mean. It and a bad label need the full checks.
         ordinary = jnp.isfinite(losses + mean.score(inputs)) & (labels < scores.shape[1])
-        complete = (labels < 0) | (ordinary & (last_probability == 0))
+        complete = (labels < 0) | (ordinary & fits)
         losses = cond_on_any(
             ~complete,
             lambda: jnp.where(complete, losses, layer.loss(scores, labels)),
@@ -88,12 +88,16 @@ def _search_jvp(primals: tuple, tangents: tuple) -> tuple[_Search, _Search]:
     return found, _Search(d_losses, *jax.jvp(lambda: found[1:], (), ())[1])
 
 
-def _shortlist(scores: Float[Array, "rows classes"], labels: Labels, length: int) -> Classes:
-    """The label, and then the best other classes in order."""
-    best = top_k_of_long_rows(scores, length + 1)
-    past_label = jnp.cumsum(best == labels[:, None], 1, jnp.int32)[:, :-1] > 0
-    others = jnp.where(past_label, best[:, 1:], best[:, :-1])
-    return jnp.concatenate([jnp.maximum(labels, 0)[:, None], others], 1)
+def _shortlist(
+    layer: OutputLayer, scores: Float[Array, "rows classes"], labels: Labels, length: int
+) -> tuple[Classes, Bool[Array, " rows"]]:
+    """The shortlists, and the rows in which they hold the whole support."""
+    maxima = group_maxima(scores, length)
+    p = layer.potential.probabilities(maxima)
+    threshold = jnp.where(p == 0, maxima, -jnp.inf).max(1, keepdims=True)
+    others, fits = indices_above(scores, maxima, threshold, length)
+    others = jnp.where(others == labels[:, None], -1, others)
+    return jnp.concatenate([labels[:, None], others], 1), fits
 
 
 def _by_shortlist(layer: OutputLayer, inputs: Inputs, labels: Labels, classes: Classes) -> Losses:
@@ -107,7 +111,7 @@ def _by_shortlist(layer: OutputLayer, inputs: Inputs, labels: Labels, classes: C
         scores = map_blocks(listed_scores, size, counted, classes)
         if layer.bias is not None:
             scores += layer.bias.at[classes].get(mode="clip")
-        return _listed_loss(layer, _MeanClass.of(layer), counted, scores, labels)
+        return _listed_loss(layer, _MeanClass.of(layer), counted, scores, classes, labels)
 
     return _unless_ignored(layer, labels, losses)
 
@@ -116,7 +120,9 @@ def _by_every_class(layer: OutputLayer, inputs: Inputs, labels: Labels) -> Losse
     """As `layer.losses`, but it moves the ignored rows to the last blocks, and skips those."""
 
     def of_block(inputs: Inputs, labels: Labels) -> Losses:
-        return _unless_ignored(layer, labels, lambda: layer.loss(layer.scores(inputs), labels))
+        # Without this checkpoint, the branch would store several arrays for its derivative.
+        losses = jax.checkpoint(lambda: layer.loss(layer.scores(inputs), labels))
+        return _unless_ignored(layer, labels, losses)
 
     def losses() -> Losses:
         order = jnp.argsort(labels < 0)
@@ -153,9 +159,15 @@ class _MeanClass(NamedTuple):
 
 
 def _listed_loss(
-    layer: OutputLayer, mean: _MeanClass, inputs: Inputs, scores: Array, labels: Labels
+    layer: OutputLayer,
+    mean: _MeanClass,
+    inputs: Inputs,
+    scores: Array,
+    classes: Classes,
+    labels: Labels,
 ) -> Losses:
     """The loss from the scores of a shortlist."""
+    scores = jnp.where(classes < 0, -jnp.inf, scores)
     losses, share = layer.potential.loss(scores, jnp.minimum(labels, 0)), layer.smoothing
     if share is None:
         return losses

@@ -10,6 +10,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxpot as jp
+from jaxpot._backend.selection import group_maxima, indices_above
 from tests.simplex.oracle import SemiBandit
 
 pytestmark = pytest.mark.usefixtures("quick_compilation", "strict_promotion")
@@ -146,6 +147,20 @@ def test_export_for_any_number_of_rows():
     shapes = jax.ShapeDtypeStruct((n, WIDTH), X.dtype), jax.ShapeDtypeStruct((n,), LABELS.dtype)
     exported = jax.export.export(jax.jit(gradient), platforms=["cpu", "cuda"])(*shapes)
     assert_close(exported.call(X[0], LABELS[0]), gradient(X[0], LABELS[0]), 1e-4)
+
+
+def test_the_selection_finds_every_score_above_the_threshold():
+    scores, k = np.float32(np.random.default_rng(1).normal(size=(40, 2111))), 16
+    # Some rows have their best scores in one group, at the very end, or tied.
+    scores[5:10, :2101:191] += 9
+    scores[10:15, -3:] += 9
+    scores[15:20] = scores[15:20].round(1)
+    threshold = -np.sort(-scores)[np.arange(40), np.arange(40) % 20][:, None]
+    found, is_all = jax.jit(lambda y: indices_above(y, group_maxima(y, k), threshold, k))(scores)
+    above = scores > threshold
+    np.testing.assert_array_equal(is_all, above.sum(1) <= k)
+    for indices, flags in zip(np.asarray(found)[is_all], above[is_all], strict=True):
+        assert sorted(indices[indices >= 0]) == np.flatnonzero(flags).tolist()
 
 
 def test_no_rows():
