@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import equinox as eqx
@@ -13,6 +13,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxpot._backend.row_passes import two_sums
 from jaxpot._backend.shard_map_compat import varying_like
 from jaxpot._backend.shards import may_be_split, split_like
 from jaxpot._backend.tuning import by_platform
@@ -109,6 +110,14 @@ class Rows(eqx.Module):
 
     def sum(self, entries: Array) -> Array:
         return self.sum_parts(self._full(entries).sum(self.axis, keepdims=True))
+
+    def sums(
+        self, terms: Callable[..., Sequence[Array]], scores: Entries, *others: Any
+    ) -> tuple[PerRow, ...]:
+        """Sum each array of `terms(scores, *others)`, in one pass if the rows are not shared."""
+        if self.shared:
+            return tuple(map(self.sum, terms(scores, *others)))
+        return two_sums(terms, scores, *others, axis=self.axis)
 
     def any(self, flags: Bool[Array, "*#shape"]) -> Bool[Array, "*#shape"]:
         return self.sum(flags) > 0

@@ -8,12 +8,12 @@ from jax import lax
 from jax.core import min_dim
 from jaxtyping import Array, ArrayLike
 
-from jaxpot._backend.row_passes import depending_on, two_sums
+from jaxpot._backend.row_passes import depending_on
 from jaxpot._errors import Requirement
 from jaxpot.simplex.arguments import as_array, as_float, broadcasts, per_row, with_rank
 from jaxpot.simplex.rows import Entries, PerRow, Rows
 
-# Keeps a sum of huge scores finite. In `two_sums`, its overflow would spoil the count too.
+# Keeps a sum of huge scores finite. In `Rows.sums`, its overflow would spoil the count too.
 _SUM_SCALE = 2.0**-32
 
 
@@ -67,10 +67,7 @@ def count_and_sum(rows: Rows, origin: PerRow) -> tuple[PerRow, PerRow]:
         return unmasked, y * weight - origin * weight
 
     y, origin = lax.stop_gradient((rows.scores_masked_by_entry(), origin))
-    if rows.shared:
-        count, total = map(rows.sum, terms(y, origin))
-    else:
-        count, total = two_sums(terms, y, origin, axis=rows.axis)
+    count, total = rows.sums(terms, y, origin)
     return count, total / _SUM_SCALE
 
 

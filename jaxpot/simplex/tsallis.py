@@ -180,12 +180,20 @@ class AbstractTsallis(Potential):
         (p, shift, origin, *_), d = solution, self.alpha - 1
         if self._is(1):
             return rows.mass * (1 - shift)
-        x = rows.scores_masked_by_entry() - depending_on(shift, origin)
+        y = rows.scores_masked_by_entry()
         if self._is(1.5, 2):
             # The sum of f*(x + shift), which needs no stored P.
-            above_edge = jnp.maximum(depending_on(shift, 0), x + (1 / d + shift))
             power = round(self.alpha / d)
-            return rows.sum(above_edge**power) * d**power * (1 / self.alpha) - rows.mass * shift
+
+            def terms(y: Entries, origin: PerRow, shift: PerRow) -> tuple[Entries, Entries]:
+                x = y - depending_on(shift, origin)
+                above_edge = jnp.maximum(depending_on(shift, 0), x + (1 / d + shift))
+                return above_edge**power, above_edge
+
+            # A CPU streams a pair of sums, but would store the terms of this one alone.
+            total = rows.sums(terms, y, origin, shift)[0]
+            return total * d**power * (1 / self.alpha) - rows.mass * shift
+        x = y - depending_on(shift, origin)
         # f(p) = p (inverse(p) - 1) / alpha, and on the support inverse(p) = x + shift.
         gain = rows.sum(jnp.maximum(depending_on(origin, jnp.finfo(x.dtype).min), x) * p)
         return (d * gain + rows.mass * (1 - shift)) * (1 / self.alpha)
