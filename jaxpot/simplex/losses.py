@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxpot.simplex.derived import is_zero, parameter_tangent
+from jaxpot.simplex.entrywise import entrywise, slope_in_parameter
 from jaxpot.simplex.implicit import solve
 from jaxpot.simplex.interface import AbstractPotential
 from jaxpot.simplex.rows import Entries, Outcome, PerRow, Rows, RowSolution
@@ -50,13 +51,16 @@ def divergence(potential: AbstractPotential, rows: Rows, q: Entries) -> Outcome:
     # An entry that is 0 in both adds nothing, even where f(0) is infinite.
     used = rows.unmasked() & ((rows.y != 0) | (q != 0))
     a, b = (jnp.where(used, p.astype(rows.y.dtype) / rows.weights, 0.5) for p in (rows.y, q))
-    at_zero = potential.inverse(jnp.zeros((), b.dtype))
-    unbounded = (b == 0) & (at_zero == -jnp.inf)
-    b = jnp.where(unbounded, 0.5, b)
-    level = jnp.where(b == 0, at_zero, potential.inverse(jnp.where(b == 0, 0.5, b)))
-    terms = _primal(potential, a) - _primal(potential, b) - level * (a - b)
+    unbounded = (b == 0) & (potential.inverse(jnp.zeros((), b.dtype)) == -jnp.inf)
+    terms = entrywise(_divergence_terms, potential, a, jnp.where(unbounded, 0.5, b))
     terms = jnp.where(used, jnp.where(unbounded, jnp.inf, rows.weights * terms), 0)
     return rows.nan_if_invalid(rows.sum(terms)), None
+
+
+def _divergence_terms(potential: AbstractPotential, a: Entries, b: Entries) -> Entries:
+    at_zero = potential.inverse(jnp.zeros((), b.dtype))
+    level = jnp.where(b == 0, at_zero, potential.inverse(jnp.where(b == 0, 0.5, b)))
+    return _primal(potential, a) - _primal(potential, b) - level * (a - b)
 
 
 def _regularizer_terms(potential: AbstractPotential, rows: Rows, p: Entries) -> Entries:
@@ -171,11 +175,10 @@ def _centred_loss_jvp(primals: tuple, tangents: tuple) -> tuple[PerRow, PerRow]:
     arguments = potential, rows.prior, rows.total, target
     d_arguments = d_potential, d_rows.prior, d_rows.total, d_target
     if potential._has_one_parameter_per_row and not is_zero(d_potential):
-        # The derivative along 1 takes one sum. Transposed, it would take one for each use.
-        (d_parameter,) = jax.tree.leaves(d_potential)
-        others = jax.tree.map(lambda _: None, arguments[1:])
-        unit = jax.tree.map(jnp.ones_like, d_potential), *others
-        d_value += rows.sum(parameter_tangent(terms, arguments, unit)) * d_parameter
+        slope, d_parameter = slope_in_parameter(
+            lambda p: terms((p, *arguments[1:])), potential, d_potential
+        )
+        d_value += rows.sum(slope) * d_parameter
         d_arguments = jax.tree.map(lambda _: None, d_potential), *d_arguments[1:]
     if not is_zero(d_arguments):
         d_value += rows.sum(parameter_tangent(terms, arguments, d_arguments))

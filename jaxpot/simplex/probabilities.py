@@ -12,6 +12,7 @@ from jaxtyping import Array, PRNGKeyArray
 from jaxpot._backend.shards import with_automatic_axes
 from jaxpot.simplex.arguments import broadcasts
 from jaxpot.simplex.draws import draw
+from jaxpot.simplex.entrywise import entrywise
 from jaxpot.simplex.implicit import arguments_of_psi, solve
 from jaxpot.simplex.interface import AbstractPotential
 from jaxpot.simplex.rows import Entries, Outcome, Rows
@@ -54,9 +55,8 @@ def log_probabilities(potential: AbstractPotential, rows: Rows) -> Outcome:
     tiny = rows.unmasked() & (solution.p < small)
     if solution.floored is not None and solution.capped is not None:
         tiny &= ~solution.capped & ~(solution.floored & (solution.p > 0))
-    direct = potential.log_psi(arguments_of_psi(potential, rows, solution, tiny)) + jnp.log(
-        rows.weights
-    )
+    u = arguments_of_psi(potential, rows, solution, tiny)
+    direct = entrywise(lambda p, u: p.log_psi(u), potential, u) + jnp.log(rows.weights)
     tiny &= (direct < jnp.log(2 * small)) & (direct > -jnp.inf)
     ordinary = ~tiny & (solution.p != 0)
     logs = jnp.where(ordinary, jnp.log(jnp.where(ordinary, solution.p, 1)), -jnp.inf)

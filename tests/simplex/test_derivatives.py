@@ -171,3 +171,20 @@ def test_learned_alpha_finds_its_value_and_stays_in_range():
         potential = step(potential)
     assert_allclose(potential.alpha, 1.4, atol=1e-3)
     assert eqx.tree_at(lambda p: p.logit, potential, jnp.array(-1e9)).alpha == 0.5
+
+
+def test_divergences_and_logarithms_in_alpha(float64):
+    y, weights = like(np.zeros((2, 5)), 7), like(np.zeros((2, 5)), 8)
+    y[0, 0] = -400  # Its probability is too small for its logarithm to be taken.
+    p, q = (jax.nn.softmax(like(y, seed)) for seed in (9, 10))
+    point = jp.Tsallis(jnp.array([[1.0], [0.7]])), y, p, q
+    direction = like(point, 11)
+
+    @jax.jit
+    @jax.value_and_grad
+    def scalar(point):
+        potential, y, p, q = point
+        return (weights * potential.log_probabilities(y)).sum() + potential.divergence(p, q).sum()
+
+    slope = sum(map(np.vdot, jax.tree.leaves(scalar(point)[1]), jax.tree.leaves(direction)))
+    assert_allclose(slope, along(scalar, point, direction, 1e-7)[0], rtol=1e-7)
