@@ -70,6 +70,15 @@ def with_automatic_axes(
         return automatic(arrays)
 
 
+def take_from_whole(table: Array, index: Array) -> Array:
+    """`table[index]` for indices in range, split over devices as `index` is."""
+    sharding = jax.typeof(index).sharding
+    out_sharding = sharding if sharding.mesh.explicit_axes else None
+    return table.at[index].get(
+        mode="promise_in_bounds", wrap_negative_indices=False, out_sharding=out_sharding
+    )
+
+
 def on_shards(solver: Callable[..., T], blocks: Any, axis: int, whole: Any = None) -> T:
     """`solver(blocks, whole, axis_names)`, on each device by itself.
 

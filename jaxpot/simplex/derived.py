@@ -1,5 +1,6 @@
 """psi, its inverse and the primal, each computed from another where a subclass leaves it out."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -13,9 +14,11 @@ from jaxtyping import Array, Bool
 
 from jaxpot._backend.barriers import opaque
 from jaxpot._backend.shard_map_compat import varying_like
+from jaxpot._backend.unrolling import cond_on_any
 from jaxpot.simplex.interface import AbstractPotential
 from jaxpot.simplex.newton import Equation, NewtonStep, find_root
 from jaxpot.simplex.rows import Entries
+from jaxpot.simplex.table import interpolate_integral, is_worth_a_table
 
 
 def with_slope(function: Callable[[Entries], Entries], x: Entries) -> tuple[Entries, Entries]:
@@ -115,7 +118,7 @@ def _root_tangent(
 
 @eqx.filter_custom_jvp
 def primal_from_inverse(potential: AbstractPotential, z: Entries) -> Entries:
-    return _integral(potential, z)
+    return _primal(potential, z)
 
 
 @primal_from_inverse.def_jvp
@@ -124,7 +127,7 @@ def _primal_jvp(primals: tuple, tangents: tuple) -> tuple[Entries, Entries]:
     value = primal_from_inverse(*primals)
     change = jnp.zeros_like(value) if d_z is None else potential.inverse(z) * d_z
     if not is_zero(d_potential):
-        change += parameter_tangent(lambda p: _integral(p, z), potential, d_potential)
+        change += parameter_tangent(lambda p: _primal(p, z), potential, d_potential)
     return value, change
 
 
@@ -145,6 +148,15 @@ def _zero_with_slope_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]
     largest, infinite = jnp.finfo(primals[0].dtype).max, primals[1] == -jnp.inf
     half = opaque(tangents[0] * jnp.where(infinite, -largest, primals[1]))
     return _zero_with_slope(*primals), half * jnp.where(infinite, largest, 1)
+
+
+def _primal(potential: AbstractPotential, z: Entries) -> Entries:
+    """The integral of the inverse: from a table, if there are many entries and one function."""
+    integral = functools.partial(_integral, potential)
+    if not (is_worth_a_table(z) and potential._parameter_shape() == ()):
+        return integral(z)
+    values, missing = interpolate_integral(potential.inverse, integral, z)
+    return cond_on_any(missing, lambda: jnp.where(missing, integral(z), values), lambda: values)
 
 
 def _integral(potential: AbstractPotential, z: Entries) -> Entries:

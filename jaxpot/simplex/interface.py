@@ -61,6 +61,10 @@ class AbstractPotential(Brief):
         """Whether it holds at most one array, which broadcasts to one number for each row."""
 
     @abc.abstractmethod
+    def _parameter_shape(self) -> tuple[int, ...]:
+        """The shape to which the parameters broadcast an entry."""
+
+    @abc.abstractmethod
     def _defines(self, method: str) -> bool:
         """Whether the subclass gives a formula for `method`, which is otherwise computed."""
 
