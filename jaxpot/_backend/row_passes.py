@@ -28,6 +28,9 @@ _GROUPED_ROW = 512
 # From this length, `top_k` of those maxima costs less than the passes that it saves.
 _GATHERED_ROW = 16384
 _GATHERED_GROUPS = 24
+_FOLDS = 4
+# Up to this length, starting a streamed pass on a row costs more than storing its folded terms.
+_FOLDED_ROW = 128
 
 
 def depending_on(variable: Array, value: ArrayLike) -> Array:
@@ -57,25 +60,66 @@ def _by_lowering(limit: float) -> Callable:
     return with_cpu_lowering(lambda x: [jnp.where(x > limit, limit, x)], _minimum)
 
 
-def two_sums(
-    terms: Callable[..., Sequence[Array]], scores: Array, *per_row: Any, axis: int
-) -> tuple[Array, Array]:
-    """Sum both arrays of `terms(scores, *per_row)` along `axis`, which stays, with length 1."""
+def row_sums(
+    terms: Callable[..., Sequence[Array]],
+    scores: Array,
+    *others: Any,
+    axis: int,
+    is_cheap: bool = False,
+) -> tuple[Array, ...]:
+    """Sum each array of `terms(scores, *others)` along `axis`, which stays, with length 1.
 
-    def plain() -> tuple[Array, Array]:
-        first, second = terms(_whole_rows(scores, axis), *per_row)
-        return first.sum(axis, keepdims=True), second.sum(axis, keepdims=True)
+    `others` are numbers, or have one number for each row. Terms are cheap if they are polynomials.
+    """
 
-    def streamed() -> tuple[Array, Array]:
+    def plain() -> tuple[Array, ...]:
+        return tuple(x.sum(axis, keepdims=True) for x in terms(_whole_rows(scores, axis), *others))
+
+    def streamed() -> tuple[Array, ...]:
+        if is_cheap and _has_short_rows(scores, axis):
+            return folded_sums(terms, scores, *others, axis=axis)
         pieces = _pieces(scores, axis)
         if pieces == 1:
-            return _side_by_side(*terms(scores, *per_row), axis=axis)
+            return _side_by_side(terms(scores, *others), axis)
         cut = scores.reshape(*scores.shape[:-1], pieces, -1)
-        widened = (x if isinstance(x, float) else x[..., None] for x in per_row)
-        first, second = _side_by_side(*terms(cut, *widened), axis=axis + 1)
-        return first.sum(axis), second.sum(axis)
+        widened = (x if isinstance(x, float) else x[..., None] for x in others)
+        sums = _side_by_side(terms(cut, *widened), axis + 1)
+        return tuple(x.sum(axis) for x in sums)
 
     return by_platform(cpu=streamed, plain=plain)
+
+
+def folded_sums(
+    terms: Callable[..., Sequence[Array]], scores: Array, *others: Any, axis: int
+) -> tuple[Array, ...]:
+    """As `row_sums` on a CPU, for terms with comparisons, and `others` that broadcast in any way.
+
+    XLA stores such terms. Adding up several slices of each row first leaves it less to store.
+    """
+    length = scores.shape[axis]
+    if not _may_reshape(scores, axis) or length < 2 * _FOLDS:
+        return tuple(x.sum(axis, keepdims=True) for x in terms(scores, *others))
+    width = length // _FOLDS
+
+    def between(first: int, last: int) -> Sequence[Array]:
+        def part(x: Any) -> Any:
+            is_per_row = np.ndim(x) == 0 or x.shape[axis] == 1
+            return x if is_per_row else lax.slice_in_dim(x, first, last, axis=axis)
+
+        return terms(*map(part, (scores, *others)))
+
+    slices = zip(*(between(i * width, (i + 1) * width) for i in range(_FOLDS)), strict=True)
+    folded = (fusion_barrier(functools.reduce(jnp.add, parts)) for parts in slices)
+    sums = [x.sum(axis, keepdims=True) for x in folded]
+    if length % _FOLDS:
+        rest = between(_FOLDS * width, length)
+        sums = [x + more.sum(axis, keepdims=True) for x, more in zip(sums, rest, strict=True)]
+    return tuple(sums)
+
+
+def _has_short_rows(scores: Array, axis: int) -> bool:
+    is_known = axis == scores.ndim - 1 and isinstance(scores.size, int)
+    return is_known and scores.size >= _FUSED_SIZE and 32 <= scores.shape[axis] <= _FOLDED_ROW
 
 
 def _whole_rows(scores: Array, axis: int) -> Array:
@@ -87,14 +131,18 @@ def _whole_rows(scores: Array, axis: int) -> Array:
     return jnp.minimum(scores.max(axis, keepdims=True), scores)
 
 
-def _side_by_side(a: Array, b: Array, *, axis: int) -> tuple[Array, Array]:
-    """Two sums in one pass. A fused pass has one output, so they are laid side by side in it."""
-    rows = math.prod(a.shape[:axis] + a.shape[axis + 1 :])
-    width = max(2, math.ceil(_FUSED_SIZE / rows)) if isinstance(rows, int) else 2
-    shape = [width if i == axis else 1 for i in range(a.ndim)]
-    first = (np.arange(width) == 0).astype(a.dtype).reshape(shape)
-    both = a.sum(axis, keepdims=True) * first + b.sum(axis, keepdims=True) * (1 - first)
-    return lax.slice_in_dim(both, 0, 1, axis=axis), lax.slice_in_dim(both, 1, 2, axis=axis)
+def _side_by_side(terms: Sequence[Array], axis: int) -> tuple[Array, ...]:
+    """Several sums in one pass. A fused pass has one output, so they lie side by side in it."""
+    count, like = len(terms), terms[0]
+    rows = math.prod(like.shape[:axis] + like.shape[axis + 1 :])
+    width = max(count, math.ceil(_FUSED_SIZE / rows)) if isinstance(rows, int) else count
+    shape = [width if i == axis else 1 for i in range(like.ndim)]
+    places = np.minimum(np.arange(width), count - 1).reshape(shape)
+    placed = [
+        x.sum(axis, keepdims=True) * (places == i).astype(x.dtype) for i, x in enumerate(terms)
+    ]
+    together = functools.reduce(jnp.add, placed)
+    return tuple(lax.slice_in_dim(together, i, i + 1, axis=axis) for i in range(count))
 
 
 def _pieces(scores: Array, axis: int) -> int:

@@ -136,6 +136,15 @@ def _feasibility(rows: Rows) -> tuple[Array, Array, Array]:
     """Whether each row with an entry left can reach its total within the floors and the caps."""
     rows = split_like(rows.y, rows)
     unmasked, slack = rows.unmasked(), 1 + 8 * jnp.finfo(rows.y.dtype).eps
-    floor, cap = rows.limits()
-    reached = (rows.sum(cap) * slack >= rows.mass) | ~rows.any(unmasked)
-    return ~rows.any(floor > cap), rows.sum(floor) <= rows.mass * slack, reached
+    count = rows.sum(unmasked.astype(rows.y.dtype))
+
+    def added(limit: Array) -> Array:
+        if rows.is_per_row(limit):
+            return jnp.where(count == 0, 0, count * limit)
+        return rows.sum(jnp.where(unmasked, limit, 0))
+
+    floor = jnp.zeros_like(count) if rows.floor is None else rows.floor
+    cap = jnp.full_like(count, jnp.inf) if rows.cap is None else rows.cap
+    reached = (added(cap) * slack >= rows.mass) | (count == 0)
+    ordered = added((floor > cap).astype(count.dtype)) == 0
+    return ordered, added(floor) <= rows.mass * slack, reached

@@ -35,7 +35,7 @@ def entmax_rows(alpha: float | Array, rows: Rows) -> tuple[Entries, PerRow, PerR
     is_masked = rows.where is None and isinstance(d, float) and d > 0
     masked = rows if is_masked else rows.replace(y=rows.masked_scores())
     top, start, converged = by_platform(
-        cpu=lambda: _cheap_start(d, masked), plain=lambda: _cold_start(d, rows, rows.top(masked.y))
+        cpu=lambda: cheap_start(d, masked), plain=lambda: _cold_start(d, rows, rows.top(masked.y))
     )
     # Where psi leaves 0 with no slope, adjacent floats give the same answer.
     repair = None if fixed and 0.25 <= d <= 0.5 else _blended
@@ -127,7 +127,7 @@ def _cold_start(d: Exponent, rows: Rows, top: PerRow) -> tuple[PerRow, PerRow, F
     return top, jnp.where(start > 0, start, 1), jnp.zeros_like(top, bool)
 
 
-def _cheap_start(d: Exponent, rows: Rows) -> tuple[PerRow, PerRow, Flags]:
+def cheap_start(d: Exponent, rows: Rows) -> tuple[PerRow, PerRow, Flags]:
     """Start from the root of a cheaper equation: on some of the scores, or with a simpler psi."""
     fixed = isinstance(d, float)
     # Few scores are in the support, and most of them are the largest in their group.

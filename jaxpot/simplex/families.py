@@ -106,6 +106,10 @@ class Hybrid(Potential):
     def _known_to_increase(self) -> bool:
         return all(part._known_to_increase for part in self.parts)
 
+    @property
+    def _steep(self) -> bool:
+        return any(part._steep is not False for part in self.parts)
+
     def _prepared(self, rows: Rows) -> Potential:
         parts = [part._prepared(rows) for part in self.parts]
         return Hybrid(parts, self.weights.astype(rows.y.dtype))

@@ -158,6 +158,29 @@ def evaluate_at_root(
     return _solve(equation, start, steps, False, converged, function, after_search)
 
 
+def search_with_findings(
+    evaluate: Callable[[Batch], tuple[NewtonStep, T]],
+    lower: ArrayLike,
+    upper: ArrayLike,
+    start: Batch,
+    like: T,
+) -> tuple[Batch, T]:
+    """Search as `find_root` does. Return the last point that was evaluated, and what it showed.
+
+    `evaluate` returns a step and its findings, shaped as `like`, which must show if x is a root.
+    """
+
+    def advance(state: tuple[_Search, Batch, T]) -> tuple[_Search, Batch, T]:
+        search, last, _ = state
+        x = jnp.where(search.finished, last, search.root.value)
+        step, findings = evaluate(x)
+        return _safeguarded_step(Equation(lambda _: step, lower, upper), search), x, findings
+
+    equation = Equation(lambda x: evaluate(x)[0], lower, upper)
+    search = _start_search(equation, *_first_iterate(equation, start, False))
+    return while_loop(lambda state: ~jnp.all(state[0].finished), advance, (search, start, like))[1:]
+
+
 def bisect(equation: AbstractEquation, like: Batch, octaves: float) -> RootEstimate:
     """Close a positive bracket to adjacent floats, with no loop and no branch.
 

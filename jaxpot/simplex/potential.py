@@ -23,7 +23,8 @@ from jaxpot.simplex.arguments import (
     widened,
     with_rank,
 )
-from jaxpot.simplex.general import solve_general
+from jaxpot.simplex.by_inverse import solve_by_inverse
+from jaxpot.simplex.by_psi import solve_by_psi
 from jaxpot.simplex.interface import AbstractPotential, PsiTangent
 from jaxpot.simplex.rows import Entries, Outcome, PerRow, Rows, RowSolution
 from jaxpot.simplex.targets import checked_target
@@ -281,7 +282,7 @@ class Potential(AbstractPotential):
         return eqx.combine(jax.tree.map(lambda x: x.astype(rows.y.dtype), parameters), rest)
 
     def _solve(self, rows: Rows) -> RowSolution:
-        return solve_general(self, rows)
+        return (solve_by_psi if self._defines("psi") else solve_by_inverse)(self, rows)
 
     def _on_shards(self, solver: Callable, blocks: Any, axis: int = -1) -> Any:
         if may_be_split(jax.tree.leaves(blocks)[0]):

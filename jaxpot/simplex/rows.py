@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxpot._backend.row_passes import two_sums
+from jaxpot._backend.row_passes import row_sums
 from jaxpot._backend.shard_map_compat import varying_like
 from jaxpot._backend.shards import may_be_split, split_like
 from jaxpot._backend.tuning import by_platform
@@ -68,7 +68,7 @@ class Rows(eqx.Module):
     @property
     def masks_whole_rows(self) -> bool:
         """Whether `where` is one flag for each row, as it is for ignored labels."""
-        return self.where is not None and (self.where.ndim == 0 or self._is_per_row(self.where))
+        return self.where is not None and (self.where.ndim == 0 or self.is_per_row(self.where))
 
     @property
     def weights(self) -> Array | float:
@@ -117,14 +117,14 @@ class Rows(eqx.Module):
         """Sum each array of `terms(scores, *others)`, in one pass if the rows are not shared."""
         if self.shared:
             return tuple(map(self.sum, terms(scores, *others)))
-        return two_sums(terms, scores, *others, axis=self.axis)
+        return row_sums(terms, scores, *others, axis=self.axis)
 
     def any(self, flags: Bool[Array, "*#shape"]) -> Bool[Array, "*#shape"]:
         return self.sum(flags) > 0
 
     def all(self, flags: Bool[Array, "*#shape"]) -> Bool[Array, "*#shape"]:
         """Whether the flags hold along each row. It makes no pass if there is one for each row."""
-        return flags if flags.ndim == 0 or self._is_per_row(flags) else ~self.any(~flags)
+        return flags if self.is_per_row(flags) else ~self.any(~flags)
 
     def positive_sum(self, terms: Entries, least: Any = None) -> PerRow:
         """A sum that starts above 0, so that dividing a masked row by it needs no selection.
@@ -174,7 +174,10 @@ class Rows(eqx.Module):
             return values
         return lax.psum(jnp.where(lax.axis_index(self.axis_names) == 0, values, 0), self.axis_names)
 
-    def _is_per_row(self, x: Array) -> bool:
+    def is_per_row(self, x: Array) -> bool:
+        """Whether the shape of `x` shows that it is the same all along each row."""
+        if x.ndim == 0:
+            return True
         return x.shape[self.axis] == 1 and not (self.axis_names and self.y.shape[self.axis] == 1)
 
     def _full(self, entries: Array) -> Array:

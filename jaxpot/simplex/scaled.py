@@ -13,7 +13,7 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxpot._backend.row_passes import depending_on, is_positive, two_sums
+from jaxpot._backend.row_passes import depending_on, is_positive, row_sums
 from jaxpot.simplex.newton import AbstractEquation, NewtonStep
 from jaxpot.simplex.rows import Entries, PerRow, Rows
 
@@ -62,17 +62,19 @@ class ScaleEquation(AbstractEquation):
         """Return the term of the top score."""
         if self.approximate:
             return (c / self.d) ** (math.floor(1 / self.d) + 1)
-        return _power(c / self.d, 1 / self.d) if _measures_from_edge(self.d) else 1.0
+        return power(c / self.d, 1 / self.d) if measures_from_edge(self.d) else 1.0
 
     @eqx.filter_jit
     def step(self, x: PerRow) -> NewtonStep:
         c, d, rows = x, self.d, self.rows
         terms = _approximate_terms if self.approximate else _terms
-        mass, slope = rows.sum_parts(two_sums(terms, self.scores(), d, self.top, c, axis=rows.axis))
+        is_cheap = self.approximate or (isinstance(d, float) and d in (0.5, 1))
+        sums = row_sums(terms, self.scores(), d, self.top, c, axis=rows.axis, is_cheap=is_cheap)
+        mass, slope = rows.sum_parts(sums)
         mass = mass / self.unit(c)
-        if _measures_from_edge(d):
+        if measures_from_edge(d):
             slope = slope * (c / d) / self.unit(c)
-        ratio = c * _power(mass, d) / self.goal
+        ratio = c * power(mass, d) / self.goal
         step = (1 - 1 / ratio) * mass / slope
         # Dividing by the sum leaves an error of about this, times the top probability.
         error = jnp.abs(ratio - 1) / jnp.maximum(d, 1)
@@ -91,9 +93,9 @@ class ScaleEquation(AbstractEquation):
     def _error_after(self, step: PerRow, mass: PerRow, slope: PerRow) -> PerRow:
         d, n = self.d, self._length
         if not is_smooth(d):
-            return 2 * jnp.maximum(_power(n / mass, 2 * d), 1) * step * step
+            return 2 * jnp.maximum(power(n / mass, 2 * d), 1) * step * step
         # By the power-mean inequality. A second step follows, which squares the error again.
-        curvature = (1 / d - 1) / 2 * _power(n / slope, d / (1 - d))
+        curvature = (1 / d - 1) / 2 * power(n / slope, d / (1 - d))
         return (curvature + 0.5 / d**2) * (curvature * step * step) ** 2
 
     @property
@@ -106,19 +108,19 @@ def is_smooth(d: Exponent) -> bool:
     return isinstance(d, float) and 0.25 <= d < 0.45
 
 
-def _measures_from_edge(d: Exponent) -> bool:
+def measures_from_edge(d: Exponent) -> bool:
     """Whether to measure scores from the edge of the support, which loses digits for small d."""
     return isinstance(d, float) and 0.25 <= d <= 1
 
 
 def _terms(y: Entries, d: Exponent, top: PerRow, c: PerRow) -> tuple[Entries, Entries]:
     x, info = y - depending_on(c, top), jnp.finfo(y.dtype)
-    if _measures_from_edge(d):
+    if measures_from_edge(d):
         # Clip last: a fused multiply-add can leave -c / d + c / d below 0, where a power is NaN.
         z = jnp.maximum(depending_on(c, 0), x + c / d)
         if d == 1:
             return z, is_positive(z)
-        slope = _power(z, 1 / d - 1)
+        slope = power(z, 1 / d - 1)
         return slope * z, slope
     if isinstance(d, float) and d == -0.5:
         root = 2 * c / (2 * c - x)
@@ -138,7 +140,7 @@ def _approximate_terms(y: Entries, d: float, top: PerRow, c: PerRow) -> tuple[En
     return slope * z, slope
 
 
-def _power(x: Array, exponent: Exponent) -> Array:
+def power(x: Array, exponent: Exponent) -> Array:
     if isinstance(exponent, float) and exponent in (0.5, 1, 2):
         return jnp.sqrt(x) if exponent == 0.5 else x ** int(exponent)
     return jnp.exp(exponent * jnp.log(x))

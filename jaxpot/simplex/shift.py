@@ -13,6 +13,20 @@ from jaxpot.simplex.newton import AbstractEquation, NewtonStep
 from jaxpot.simplex.rows import Entries, PerRow
 
 
+def guarded(
+    potential: AbstractPotential,
+    u: Entries,
+    z: Entries,
+    slope: Entries,
+    weights: Entries | float = 1.0,
+) -> tuple[Entries, Entries]:
+    """Make z = psi(u) and its slope safe to add up, whatever a user's formula does."""
+    # Past its bound, psi's formula may fall again. A finite stand-in can still be blended.
+    z = jnp.where(u >= potential.bound, jnp.inf, z)
+    info = jnp.finfo(u.dtype)
+    return jnp.minimum(z, jnp.minimum(info.eps**-3 / weights, info.max)), jnp.where(z > 0, slope, 0)
+
+
 @final
 class ShiftEquation(AbstractEquation):
     """sum_i clip(w_i psi(y_i - origin + shift), floor_i, cap_i) = total, in the shift.
@@ -49,9 +63,7 @@ class ShiftEquation(AbstractEquation):
         u = jnp.where(self.unmasked, self.y - self.origin, 0) + shift
         z, slope = (x.astype(u.dtype) for x in self.potential.psi_and_slope(u))
         if not self.well_behaved:
-            # Past its bound, psi's formula may fall again. A finite stand-in can still be blended.
-            z = jnp.where(u >= self.potential.bound, jnp.inf, z)
-            z, slope = jnp.minimum(z, jnp.finfo(u.dtype).eps ** -3), jnp.where(z > 0, slope, 0)
+            z, slope = guarded(self.potential, u, z, slope, self.weights)
         slope = jnp.where(self.unmasked, self.weights * slope, 0)
         return jnp.where(self.unmasked, self.weights * z, 0), slope
 

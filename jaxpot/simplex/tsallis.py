@@ -12,10 +12,10 @@ from jaxtyping import Array, ArrayLike, Float
 from jaxpot._backend.row_passes import depending_on, is_positive, minimum_keeping_nan
 from jaxpot._errors import Requirement, is_traced, require
 from jaxpot.simplex.arguments import as_float, per_row
+from jaxpot.simplex.by_psi import solve_with_options
 from jaxpot.simplex.derived import primal_edge
 from jaxpot.simplex.entmax import entmax_rows, softmax_rows
 from jaxpot.simplex.fingerprint import Fingerprint, Fingerprinted
-from jaxpot.simplex.general import solve_general
 from jaxpot.simplex.interface import PsiTangent
 from jaxpot.simplex.potential import Potential
 from jaxpot.simplex.rows import Entries, PerRow, Rows, RowSolution, least_score
@@ -141,7 +141,7 @@ class AbstractTsallis(Potential):
 
     def _solve(self, rows: Rows) -> RowSolution:
         if not rows.plain:
-            return solve_general(self, rows)
+            return solve_with_options(self, rows)
         if rows.masks_whole_rows:
             # Masking the solution saves a copy of the scores.
             p, shift, top, *_ = self._solve(rows.replace(where=None))

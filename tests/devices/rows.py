@@ -88,6 +88,7 @@ def check_rows_and_their_length_at_once(mesh):
 def check_rows_are_solved_apart(mesh):
     assert not communication(sparsemax, mesh, "devices", None)
     assert not communication(sparsemax, automatic(mesh), "devices", None)
+    assert not communication(with_options, mesh, "devices", None, manual=True)
 
 
 @simulated_only
