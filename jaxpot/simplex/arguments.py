@@ -136,7 +136,7 @@ def _feasibility(rows: Rows) -> tuple[Array, Array, Array]:
     """Whether each row with an entry left can reach its total within the floors and the caps."""
     rows = split_like(rows.y, rows)
     unmasked, slack = rows.unmasked(), 1 + 8 * jnp.finfo(rows.y.dtype).eps
-    count = rows.sum(unmasked.astype(rows.y.dtype))
+    count = rows.count_unmasked()
 
     def added(limit: Array) -> Array:
         if rows.is_per_row(limit):

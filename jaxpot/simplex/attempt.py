@@ -175,8 +175,13 @@ def _at_limits(rows: Rows, p: Entries) -> tuple[Array, Array]:
     floor = zeros if rows.floor is None else rows.floor
     cap = zeros + jnp.inf if rows.cap is None else rows.cap
     low, high = floor * (1 + 8 * eps), cap * (1 - 8 * eps)
+
+    def between(p: Entries, low: Array, high: Array) -> list[Entries]:
+        return [jnp.where((low < p) & (p < high), p, 0)]
+
     # A row whose entries all sit at a bound, to rounding, does not move with its scores.
-    rigid, unmasked = rows.top(jnp.minimum(p - low, high - p)) <= 0, rows.y > -jnp.inf
+    rigid = folded_sums(between, p, low, high, axis=rows.axis)[0] == 0
+    unmasked = rows.y > -jnp.inf
     capped = (p >= jnp.where(rigid, high, cap)) & unmasked
     return (p <= jnp.where(rigid, low, floor)) & unmasked & ~capped, capped
 
@@ -187,5 +192,6 @@ def _weighted(prior: Array | None, z: Entries, slope: Entries) -> tuple[Entries,
 
 def _clipped(y: Entries, z: Entries, floor: Array | None, cap: Array | None) -> Entries:
     if floor is not None:
-        z = jnp.where(z < floor, jnp.where(y > -jnp.inf, floor, 0), z)
+        # Masked entries have no floor. With z in it, that test is not stored ahead of the search.
+        z = jnp.where((z < floor) & (y + z > -jnp.inf), floor, z)
     return z if cap is None else jnp.where(z > cap, cap, z)

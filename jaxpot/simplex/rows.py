@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxpot._backend.row_passes import row_sums
+from jaxpot._backend.row_passes import folded_sums, row_sums
 from jaxpot._backend.shard_map_compat import varying_like
 from jaxpot._backend.shards import may_be_split, split_like
 from jaxpot._backend.tuning import by_platform
@@ -92,6 +92,19 @@ class Rows(eqx.Module):
         unmasked = ~(self.y <= jnp.finfo(self.y.dtype).min)
         unmasked = unmasked if self.where is None else unmasked & self.where
         return unmasked if self.prior is None else unmasked & (self.prior != 0)
+
+    def count_unmasked(self) -> PerRow:
+        def ones(y: Entries, where: Array | None, prior: Array | None) -> list[Entries]:
+            return [self.replace(y=y, where=where, prior=prior).unmasked().astype(y.dtype)]
+
+        def plain(*arrays: Any) -> PerRow:
+            return self.sum(*ones(*arrays))
+
+        def folded(*arrays: Any) -> PerRow:
+            return folded_sums(ones, *arrays, axis=self.axis)[0]
+
+        arrays = self.y, self.where, self.prior
+        return plain(*arrays) if self.shared else by_platform(*arrays, cpu=folded, plain=plain)
 
     def masked_scores(self) -> Entries:
         return jnp.where(self.unmasked(), self.y, -jnp.inf)

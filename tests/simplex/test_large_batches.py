@@ -126,6 +126,16 @@ def test_blocks_cut_the_options_too(blocks_without_fallback):
     assert_allclose(p.T, bisected(np.exp, y, total, prior, cap=cap), atol=1e-6)
 
 
+@pytest.mark.oracle
+@pytest.mark.parametrize("name", ["2.0", pytest.param("1.3", marks=pytest.mark.thorough)])
+def test_short_rows(name):
+    (potential, psi), y = POTENTIALS[name], scores()[:22, :603].reshape(-1, 67)
+    expected = bisected(psi, y)
+    y[0], y[1, 9], y[2, 66] = -np.inf, np.nan, np.nan
+    expected[0], expected[1:3] = 0, np.nan
+    assert_allclose(potential.probabilities(y), expected, atol=1e-6, rtol=0)
+
+
 def test_a_high_score_outweighs_a_tiny_prior():
     y, prior = np.zeros((1, N), np.float32), np.ones(N, np.float32)
     y[0, 0], prior[0] = 76, 1e-30
@@ -135,10 +145,12 @@ def test_a_high_score_outweighs_a_tiny_prior():
 
 def test_clipped_entries_have_no_gradient():
     y, weights = scores()[6:18], np.random.default_rng(2).normal(size=(12, N)).astype(np.float32)
-    options = {"total": 2.5, "cap": 0.4, "floor": 1e-3}
+    options = {"total": 2, "cap": 0.4, "floor": 1e-3}
     p = bisected(tsallis_psi(1.5), y, **options)
     slope = np.sqrt(p) * (p > 1e-3) * (p < 0.4)
     expected = slope * (weights - np.average(weights, -1, slope, keepdims=True))
+    # The caps of the last row's five entries add up to its total, so it cannot move.
+    y[-1, 5:], expected[-1] = -np.inf, 0
     _, pullback = jax.vjp(lambda y: jp.Tsallis(1.5).probabilities(y, **options), y)
     assert_allclose(pullback(weights)[0], expected, atol=2e-6)
 
