@@ -45,11 +45,12 @@ class OutputLayer(eqx.Module):
         with jax.numpy_dtype_promotion("standard"):
             dtype = jnp.result_type(inputs, weights)
             wide = jnp.promote_types(dtype, jnp.float32)
-        arrays = jax.tree.map(lambda x: jnp.asarray(x, wide), (weights, bias, smoothing))
+        arrays = weights, bias, smoothing
+        weights, bias, smoothing = jax.tree.map(lambda x: jnp.asarray(x, wide), arrays)
         potential = jax.tree.map(
             lambda x: x.astype(wide) if eqx.is_inexact_array(x) else x, potential
         )
-        return cls(potential, *arrays, dtype)
+        return cls(potential, weights, bias, smoothing, dtype)
 
     def scores(self, inputs: Inputs) -> Float[Array, "rows classes"]:
         factors = (x.astype(self.factor_dtype) for x in (inputs, self.weights))

@@ -143,7 +143,7 @@ class _MeanClass(NamedTuple):
 
     weights: Float[Array, " width"]
     bias: Float[Array, ""]
-    count: Float[Array, ""]
+    classes: Float[Array, ""]
 
     @classmethod
     def of(cls, layer: OutputLayer) -> "_MeanClass":
@@ -172,8 +172,8 @@ def _listed_loss(
     if share is None:
         return losses
     # Smoothing changes only F(q) - <y, q>, which needs no score but the label's and the mean.
-    f, other = layer.potential.primal, share / mean.count
-    change = f(1 - share + other) + (mean.count - 1) * f(other) - f(jnp.ones_like(share))
+    f, other = layer.potential.primal, share / mean.classes
+    change = f(1 - share + other) + (mean.classes - 1) * f(other) - f(jnp.ones_like(share))
     label_scores = jnp.where(labels < 0, 0, scores[:, 0])
     change = change.reshape(()) + share * (label_scores - mean.score(inputs))
     return require_all(losses + jnp.where(labels < 0, 0, change), smoothing_range(share))

@@ -142,7 +142,7 @@ class AbstractTsallis(Potential):
     def _solve(self, rows: Rows) -> RowSolution:
         if not rows.plain:
             return solve_with_options(self, rows)
-        if rows.masks_whole_rows:
+        if rows.where is not None and rows.masks_whole_rows:
             # Masking the solution saves a copy of the scores.
             p, shift, top, *_ = self._solve(rows.replace(where=None))
             p = jnp.where(rows.where, p, rows.nan_if_invalid(jnp.zeros_like(top)))
