@@ -90,7 +90,7 @@ def plan_blocks(
 
 
 def in_blocks(attend: Attend, operands: Operands, plan: Plan | None) -> Attended:
-    """`attend(operands)`, block by block. `attend` must itself mask what lies outside the window."""
+    """`attend(operands)`, block by block. `attend` must itself mask all outside the window."""
     if plan is None:
         return attend(operands)
 

@@ -44,7 +44,7 @@ def attention(
     r"""$P(s\, Q K^\top + \mathrm{bias})\, V$, with the arguments of `jax.nn.dot_product_attention`.
 
     Long sequences go in blocks, so memory is linear in their length in both passes. A query with no
-    key to attend to gets zeros. A masked key or value is never read, even if it is NaN or infinite.
+    key to attend to gets zeros. NaN in a masked key or value reaches no output and no gradient.
 
     Args:
         query: $Q$, of shape `(*batch, queries, heads, width)`.
@@ -136,13 +136,13 @@ def _fitted(name: str, array: ArrayLike | None, shape: tuple[int, ...]) -> Array
 class _PerScore(NamedTuple):
     """What turns the products of queries and keys into weights. It broadcasts to the scores."""
 
-    scale: Array | None
+    scale: Array
     bias: Array | None
     mask: Bool[Array, "..."] | None
     # Pairs of positions. A query sees a key only if `low <= high` in each pair.
     limits: list[tuple[Int[Array, "..."], Int[Array, "..."]]]
-    # NaN for the queries and the keys that were not finite, and 0 for the others.
-    spoiled: list[Array]
+    # NaN for each key whose value is not finite, and 0 for the others.
+    spoiled: Array | None
     dropout: Dropout | None
     # Here only if its parameters can be cut into blocks.
     potential: Potential | None
@@ -167,9 +167,9 @@ def _attend(
     wide = _widened(dtype)
     *batch, queries, heads, _ = query.shape
     shape = (*batch, heads, queries, key.shape[-3])
-    limits, spoiled = _position_limits(shape, window, lengths), []
+    limits, spoiled = _position_limits(shape, window, lengths), None
     if limits or mask is not None or bias is not None:
-        query, key, value, spoiled = _hide_nans(query, key, value)
+        value, spoiled = _move_nans_to_scores(value, heads)
     query, key, value = (x.astype(dtype).swapaxes(-3, -2) for x in (query, key, value))
     if (shards := shards_along(query, -3)) > 1 and key.shape[-3] > 1:
         # Each device needs whole groups for its heads.
@@ -178,10 +178,7 @@ def _attend(
 
     potential = potential._prepared(checked_rows(jnp.zeros(shape, wide), {})[0])
     cut = potential if potential._has_one_parameter_per_row else None
-    # Scaling the queries saves a pass over the scores, but would round them in half precision.
-    if early := dtype == wide and scale.ndim == 0:
-        query *= scale.astype(wide)
-    per_score = _PerScore(None if early else scale, bias, mask, limits, spoiled, dropout, cut)
+    per_score = _PerScore(scale.astype(wide), bias, mask, limits, spoiled, dropout, cut)
     operands = Operands(query, key, value, per_score)
 
     def attend(operands: Operands) -> Attended:
@@ -208,12 +205,10 @@ def _attend(
 def _weights(potential: Potential, operands: Operands) -> tuple[Array, dict[Any, Array]]:
     """Return a block's weights, and whether each requirement held, by its message."""
     query, key, _, (scale, bias, mask, limits, spoiled, dropout, cut) = operands
-    grouped, wide = _grouped(query, key.shape[-3]), _widened(query.dtype)
-    scores = _ungrouped(
-        jnp.einsum("...gntw,...gsw->...gnts", grouped, key, preferred_element_type=wide)
-    )
-    scores = scores if scale is None else scores * scale.astype(wide)
-    scores = sum((x.astype(wide) for x in spoiled), scores)
+    if spoiled is None:
+        scores = _products(query, key, scale)
+    else:
+        scores = _maskable_products(query, key, scale) + spoiled.astype(scale.dtype)
     allowed = [low <= high for low, high in limits] + ([] if mask is None else [mask])
     if bias is not None:
         bias = as_float(bias)
@@ -228,6 +223,28 @@ def _weights(potential: Potential, operands: Operands) -> tuple[Array, dict[Any,
     for flag, message in requirements:
         holds[message] = flag & holds.get(message, True)
     return (weights if dropout is None else dropout(weights)).astype(query.dtype), holds
+
+
+def _products(query: Array, key: Array, scale: Array) -> Array:
+    """The scaled products of the queries and the keys, in the dtype of `scale`."""
+    # Scaling the queries saves a pass over the scores, but would round them in half precision.
+    early = query.dtype == scale.dtype and scale.shape[-1:] in ((), (1,))
+    grouped = _grouped(query * scale if early else query, key.shape[-3])
+    products = jnp.einsum(
+        "...gntw,...gsw->...gnts", grouped, key, preferred_element_type=scale.dtype
+    )
+    return _ungrouped(products) if early else _ungrouped(products) * scale
+
+
+_maskable_products = eqx.filter_custom_jvp(_products)
+
+
+@_maskable_products.def_jvp
+def _maskable_products_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    """Differentiate at finite vectors: a masked score's cotangent is 0, and 0 times NaN is NaN."""
+    query, key, scale = primals
+    _, tangent = eqx.filter_jvp(_products, (_finite(query), _finite(key), scale), tangents)
+    return _maskable_products(*primals), tangent
 
 
 @jax.custom_jvp
@@ -262,23 +279,18 @@ def _position_limits(
     return limits
 
 
-def _hide_nans(query: Array, key: Array, value: Array) -> tuple[Array, Array, Array, list[Array]]:
-    """Move NaN and inf out of the vectors, and into terms to add to the scores.
+def _move_nans_to_scores(value: Array, heads: int) -> tuple[Array, Array]:
+    """Return finite values, and a term for the scores that is NaN where a value was not finite.
 
     A weight of 0 times NaN is NaN, but a masked score is replaced. So only a query that sees such
-    a vector gets NaN.
+    a value gets NaN.
     """
-    (query, key, value), found = zip(*map(_split_nans, (query, key, value)), strict=True)
-    in_query, in_key, in_value = (x.swapaxes(-3, -2) for x in found)
-    members = query.shape[-2] // key.shape[-2]
-    nans = [in_query, _repeated(in_key + in_value, members).mT]
-    return query, key, value, fusion_barrier(nans)
+    nans = jax.lax.stop_gradient(value - value).sum(-1, keepdims=True).swapaxes(-3, -2)
+    return _finite(value), _repeated(fusion_barrier(nans), heads // value.shape[-2]).mT
 
 
-def _split_nans(x: Array) -> tuple[Array, Array]:
-    """Return `x` with 0 for what is not finite; and for each vector NaN if it held any, or 0."""
-    nans = jax.lax.stop_gradient(x - x).sum(-1, keepdims=True)
-    return jnp.where(jnp.isfinite(x), x, 0), nans.astype(jnp.float32)
+def _finite(x: Array) -> Array:
+    return jnp.where(jnp.isfinite(x), x, 0)
 
 
 def _varies(potential: Potential, ndim: int, dtype: Any) -> list[bool]:
