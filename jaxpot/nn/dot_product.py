@@ -105,6 +105,7 @@ def attention(
     if is_causal:
         right = 0 if right is None else min(right, 0)
     scale = _fitted("scale", 1 / math.sqrt(width) if scale is None else scale, shape)
+    assert scale is not None
     potential = Exponential() if potential is None else potential
     dropout = checked_dropout(dropout_rate, dropout_key, shape, broadcast_dropout)
     result, holds = _attend(
