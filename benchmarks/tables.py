@@ -202,12 +202,15 @@ def _tally(rows):
 
 def setups(devices):
     """The hardware and the versions behind the figures."""
-    lines = []
+    machines = {}
     for suites in devices.values():
         for setup in (run["setup"] for runs in suites.values() for run in runs):
-            peers = ", ".join(" ".join(pair) for pair in setup["peers"].items())
             text = f"jax {setup['jax']} on Python {setup['python']}, {setup['hardware']}"
-            lines.append(f"- {text}{'; ' * bool(peers)}{peers}.")
+            machines.setdefault(text, {}).update(dict.fromkeys(setup["peers"].items()))
+    lines = [
+        f"- {text}{'; ' * bool(peers)}{', '.join(map(' '.join, peers))}."
+        for text, peers in machines.items()
+    ]
     if "gpu" not in devices:
         lines.append("- **Nothing has been measured on a GPU.**")
-    return "\n".join(dict.fromkeys(lines))
+    return "\n".join(lines)
