@@ -60,6 +60,16 @@ def cpu_tiling(loops: int, entries: int, devices: int, threads: int) -> Tiling:
     return Tiling(threads, tiles, max(16 * math.ceil(each / tiles / 16), 32))
 
 
+def batch_tiling(loops: int, entries: int, devices: int, threads: int) -> Tiling:
+    """Tiles for loops that are not one kernel, and so share the cost of starting each operation."""
+    # Rounding may depend on the width, so the width must not depend on the workers.
+    widest = min(max(2**16 // entries, 8), 256)
+    width = math.ceil(loops / (2 * math.ceil(loops / (2 * widest))))
+    tiles = math.ceil(loops / (devices * width))
+    threads = min(threads, tiles)
+    return Tiling(threads, math.ceil(tiles / threads), width)
+
+
 @functools.cache
 def jit_with_wide_vectors(function: Callable[..., T]) -> Callable[..., T]:
     """`eqx.filter_jit`, for an outermost call: no other may have compiler options."""

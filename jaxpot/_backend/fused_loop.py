@@ -20,9 +20,9 @@ T = TypeVar("T")
 _ARITHMETIC = ELEMENTWISE | {"broadcast_in_dim", "custom_jvp_call", "jit"}
 # A sort, scatter, product of matrices, sum or callback may need XLA's runtime, out of reach here.
 _SELF_CONTAINED = _ARITHMETIC | frozenset(
-    """concatenate cond cpu_barrier custom_vjp_call dynamic_slice gather iota optimization_barrier
-    pad platform_index reduce_and reduce_or reshape scan slice split squeeze stack transpose unstack
-    while""".split()  # noqa: SIM905
+    """concatenate cond cpu_barrier custom_vjp_call dynamic_slice dynamic_update_slice gather iota
+    optimization_barrier pad platform_index reduce_and reduce_or reshape scan slice split squeeze
+    stack transpose unstack while""".split()  # noqa: SIM905
 )
 _DTYPES = "bool", "int32", "int64", "uint32", "float32", "float64"
 

@@ -10,12 +10,14 @@ from jaxpot.bandits.environments import (
 from jaxpot.bandits.results import Simulation, SimulationState
 from jaxpot.bandits.simulation import simulate
 from jaxpot.online.aggregators import FTRL, OMD
+from jaxpot.online.baselines import ucb
 from jaxpot.online.estimators import (
     FullInformation,
     ImplicitExploration,
     ImportanceWeighted,
     ReducedVariance,
 )
+from jaxpot.online.interface import Learner
 from jaxpot.online.learner import INF, LearnerState
 from jaxpot.online.parts import Aggregator, Estimator, Round, Schedule, Step
 from jaxpot.online.presets import (
@@ -47,6 +49,7 @@ __all__ = [
     "INF",
     "ImplicitExploration",
     "ImportanceWeighted",
+    "Learner",
     "LearnerState",
     "OMD",
     "ReducedVariance",
@@ -71,4 +74,5 @@ __all__ = [
     "putta_agrawal",
     "simulate",
     "tsallis_inf",
+    "ucb",
 ]

@@ -13,50 +13,49 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
 from jaxpot._backend.scalars import UNROLLED_STEPS, scan_small_arrays
 from jaxpot._backend.shard_map_compat import varying_like
 from jaxpot._backend.shortcuts import attempt
-from jaxpot.bandits.rounds import Played, Problem, Runs, Tile, regret_of, round_function
-from jaxpot.online.projection import takes_newton_steps
+from jaxpot.bandits.problem import Log, Problem, Runs, Tile
+from jaxpot.bandits.rounds import Game
 
-# The runs after a chunk, and for each of its rounds their regret, arms and maybe losses.
-Chunk = tuple[Runs, tuple[Array, Array, Array | None]]
+# The runs after a chunk, and the regret and the log of each of its rounds.
+Chunk = tuple[Runs, tuple[Array, Log]]
 
 
 def play_in_chunks(
-    problem: Problem, batch: Tile, rounds: int, ends: Int[Array, " ends"], record: bool
-) -> tuple[Runs, Float[Array, "ends runs"], Played | None]:
+    problem: Problem, batch: Tile, rounds: int, ends: Int[Array, " ends"]
+) -> tuple[Runs, Float[Array, "ends runs"], Log | None]:
     """Play a batch, whose runs lie along the first axis of every array.
 
     Returns:
-        The runs, their regret after each of `ends` rounds, and with `record` what they played, of
-        shape (rounds, runs, plays).
+        The runs, their regret after each of `ends` rounds, and if they are recorded, their log,
+        whose arrays start with (rounds, runs).
     """
-    learner, environment, horizon = problem
-    iterates = takes_newton_steps(learner._round(batch.rounds, horizon, environment.arms))
+    unconverged = problem.player().unconverged()
 
     # A gradient then stores the rounds of one chunk at a time.
     @functools.partial(jax.checkpoint, prevent_cse=False, static_argnums=0)
     def play_and_check(scan: Callable, runs: Runs, indices: Array) -> Chunk:
         tile = dataclasses.replace(batch, runs=runs)
-        play = functools.partial(_play_chunk, problem, tile, indices, record)
+        play = functools.partial(_play_chunk, problem, tile, indices)
         return attempt(
             lambda: play(scan, fixed_steps=True),
-            _has_nan if iterates else None,
+            unconverged and (lambda chunk: unconverged(chunk[0].belief)),
             lambda: play(lax.scan, fixed_steps=False),
         )
 
     def step(scan: Callable, length: int, carry: tuple, first: Array) -> tuple[tuple, Any]:
         runs, counts, regret = carry
         indices = first + jnp.arange(length, dtype=jnp.int32)
-        runs, (regrets, arms, losses) = play_and_check(scan, runs, indices)
-        counts = counts.at[jnp.arange(len(counts), dtype=arms.dtype)[None, :, None], arms].add(1)
+        runs, (regrets, log) = play_and_check(scan, runs, indices)
+        counts = counts.at[jnp.arange(len(counts), dtype=jnp.int32)[None, :, None], log.arms].add(1)
         place = jnp.searchsorted(ends, indices + 1, method="compare_all")
         place = jnp.where(ends[place] == indices + 1, place, len(ends))
         regret = regret.at[place].add(regrets, mode="drop")
-        return (runs, counts, regret), (arms, losses) if record else None
+        return (runs, counts, regret), log if problem.rules.record else None
 
     # The plays are counted once for a chunk, which leaves less for every round to read and write.
     regret = jnp.zeros((len(ends), len(batch.key)))
@@ -86,24 +85,15 @@ def _chunk_length(rounds: int, runs: int) -> int:
 
 
 def _play_chunk(
-    problem: Problem, batch: Tile, indices: Array, record: bool, scan: Callable, fixed_steps: bool
+    problem: Problem, batch: Tile, indices: Array, scan: Callable, fixed_steps: bool
 ) -> Chunk:
     def one_run(run: Runs, key: Array, instance: Array | None) -> Chunk:
-        tile = Tile(run, batch.rounds, key, instance)
-        play = round_function(problem, tile, fixed_steps=fixed_steps)
+        game = Game(problem, Tile(run, batch.rounds, key, instance), fixed_steps=fixed_steps)
 
         def step(run: Runs, index: Array) -> Chunk:
-            run, (arms, losses) = play(run, batch.rounds + index)
-            regret = regret_of(run, problem.environment, problem.learner.plays)
-            return run, (regret, arms, losses if record else None)
+            run, log = game.play(run, batch.rounds + index)
+            return run, (problem.rules.comparator.regret(run.regret, problem.learner.plays), log)
 
         return scan(step, run, indices)
 
     return jax.vmap(one_run, out_axes=(0, 1))(batch.runs, batch.key, batch.instances)
-
-
-def _has_nan(chunk: Chunk) -> Bool[Array, " leaves"]:
-    belief = chunk[0].belief
-    # A schedule may solve for a normaliser of its own.
-    solved = jax.tree.leaves((belief.normalizer, belief.learning_rate, belief.mix))
-    return jnp.stack([jnp.isnan(leaf).any() for leaf in solved])

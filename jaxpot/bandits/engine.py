@@ -16,12 +16,12 @@ from jaxpot._backend.cpu_tiles import jit_with_wide_vectors, side_by_side
 from jaxpot._backend.tuning import by_platform
 from jaxpot.bandits.chunks import play_in_chunks
 from jaxpot.bandits.pieces import play_in_pieces
-from jaxpot.bandits.rounds import Played, Problem, Runs, Tile
+from jaxpot.bandits.problem import Log, Problem, Runs, Tile
 from jaxpot.bandits.sharding import REPLICATED, RunSharding
-from jaxpot.bandits.tiles import from_tiles, to_tiles
+from jaxpot.bandits.tiles import from_tiles, problem_specs, to_tiles
 
-# The regret after each piece of a call, and what was played within each.
-Report = tuple[Float[Array, "tiles pieces width"], Played | None]
+# The regret after each piece of a call, and the log of each.
+Report = tuple[Float[Array, "tiles pieces width"], Log | None]
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,6 @@ class Options:
 
     Attributes:
         traced: whether it is part of the caller's program, whose platform is not yet known.
-        record: whether to keep every play.
         longest_piece: the most rounds in a piece, if the call is traced or records.
         ragged: whether some piece is shorter than that.
         tiled: whether it is known to use the CPU's loop, which takes any number of rounds.
@@ -39,7 +38,6 @@ class Options:
     """
 
     traced: bool
-    record: bool
     longest_piece: int | None
     ragged: bool
     tiled: bool
@@ -85,8 +83,7 @@ def play(
     """One call: play a stack of tiles through pieces of these lengths."""
     on_device = functools.partial(_play_on_device, options)
     if sharding := options.sharding:
-        shared: Any = REPLICATED, sharding.by_instance, REPLICATED
-        specs = Problem(*shared), sharding.by_tile, REPLICATED
+        specs = problem_specs(sharding), sharding.by_tile, REPLICATED
         on_device = sharding.on_each_device(on_device, specs, sharding.by_tile)
     return on_device(problem, tiles, jnp.asarray(lengths))
 
@@ -103,21 +100,20 @@ def _play_on_device(
     by_tile = functools.partial(_tile_by_tile, options, problem)
     at_once = functools.partial(_all_at_once, options, problem)
     if options.traced:
-        runs, regret, played = by_platform(tiles, lengths, cpu=by_tile, plain=at_once)
+        runs, regret, log = by_platform(tiles, lengths, cpu=by_tile, plain=at_once)
     else:
-        runs, regret, played = (by_tile if options.tiled else at_once)(tiles, lengths)
+        runs, regret, log = (by_tile if options.tiled else at_once)(tiles, lengths)
     rounds = tiles.rounds + lengths.sum(dtype=lengths.dtype)
-    return Tile(runs, rounds, tiles.key, tiles.instances), (regret, played)
+    return Tile(runs, rounds, tiles.key, tiles.instances), (regret, log)
 
 
 def _tile_by_tile(
     options: Options, problem: Problem, tiles: Tile, lengths: Array
-) -> tuple[Runs, Array, Played | None]:
+) -> tuple[Runs, Array, Log | None]:
     play_tile = functools.partial(
         play_in_pieces,
         longest=options.longest_piece,
         ragged=options.ragged,
-        record=options.record,
         traced=options.traced,
     )
     return lax.map(lambda tile: play_tile(problem, tile, lengths), tiles)
@@ -125,12 +121,12 @@ def _tile_by_tile(
 
 def _all_at_once(
     options: Options, problem: Problem, tiles: Tile, lengths: Array
-) -> tuple[Runs, Array, Played | None]:
+) -> tuple[Runs, Array, Log | None]:
     runs, key, instances = jax.tree.map(from_tiles, (tiles.runs, tiles.key, tiles.instances))
     batch, ends = Tile(runs, tiles.rounds[0], key, instances), lengths.cumsum(dtype=lengths.dtype)
-    runs, regret, played = play_in_chunks(problem, batch, options.rounds, ends, options.record)
+    runs, regret, log = play_in_chunks(problem, batch, options.rounds, ends)
     within_pieces = (ends - lengths)[:, None] + jnp.arange(
         options.longest_piece or 0, dtype=ends.dtype
     )[None]
-    played = jax.tree.map(lambda x: jnp.moveaxis(x[within_pieces], 2, 0), played)
-    return jax.tree.map(lambda x: to_tiles(x, len(tiles.key)), (runs, regret.T, played))
+    log = jax.tree.map(lambda x: jnp.moveaxis(x[within_pieces], 2, 0), log)
+    return jax.tree.map(lambda x: to_tiles(x, len(tiles.key)), (runs, regret.T, log))

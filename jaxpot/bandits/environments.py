@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, UInt32
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, UInt32
 
 from jaxpot._backend.barriers import fusion_barrier
 from jaxpot._errors import Requirement, require
@@ -31,7 +31,9 @@ _PHASE_STARTS = np.array([math.ceil(Fraction(8, 5) ** phase) for phase in range(
 class Environment(Brief):
     """A source of losses. Subclass it for one run, with `arms` and `losses`.
 
-    One that reacts to past plays keeps a state, through `init` and `update`.
+    One that reacts to past plays keeps a state, through `init` and `update`. The three `draw_`
+    methods are optional, and each gets a key of its own. If `draw_context` shows a context, the
+    other two and `losses` are given it as `context=`.
 
     >>> class Spiteful(jp.bandits.Environment):
     ...     arms: int
@@ -60,12 +62,33 @@ class Environment(Brief):
         """The state after the learner has played `arm` and suffered `loss`."""
         return state
 
+    def draw_context(self, state: Any, t: Int[Array, ""], key: PRNGKeyArray) -> Any:
+        """What the learner is shown before it plays in round t: a pytree of arrays, or None."""
+        return None
+
+    def draw_available(
+        self, state: Any, t: Int[Array, ""], key: PRNGKeyArray, context: Any = None
+    ) -> Bool[Array, " arms"] | None:
+        """Which arms can be played in round t, or None if all always can."""
+        return None
+
+    def draw_delay(
+        self, state: Any, t: Int[Array, ""], key: PRNGKeyArray, context: Any = None
+    ) -> Int[Array, ""] | None:
+        """How many rounds late the loss of round t comes, from 0 to `simulate`'s `delay`.
+
+        With None, every loss is `delay` rounds late.
+        """
+        return None
+
 
 class Oblivious(Environment):
     """A built-in environment: it ignores the plays, and may hold a batch of problem instances."""
 
     # Whether the means of the arms keep their differences, so that the best arms never change.
     _constant_gaps: ClassVar[bool] = True
+    # Whether every loss is 0 or 1, drawn with its mean.
+    _tosses_coins: ClassVar[bool] = False
 
     @property
     @abc.abstractmethod
@@ -86,6 +109,18 @@ class Oblivious(Environment):
         bits = jax.random.bits(key, (self.arms, len(instances)), jnp.uint32)
         losses, means = self._source(instances, 1)(jnp.asarray(t), bits)
         return losses.T.reshape(self.shape), means.T.reshape(self.shape)
+
+
+def instance_shape(environment: Environment) -> tuple[int, ...]:
+    return environment.shape[:-1] if isinstance(environment, Oblivious) else ()
+
+
+def has_constant_gaps(environment: Environment) -> bool:
+    return isinstance(environment, Oblivious) and environment._constant_gaps
+
+
+def tosses_coins(environment: Environment) -> bool:
+    return isinstance(environment, Oblivious) and environment._tosses_coins
 
 
 def _table(values: ArrayLike, name: str, axes: tuple[str, ...] = ("arms",)) -> Array:
@@ -115,6 +150,7 @@ class Bernoulli(Oblivious):
     Bernoulli(means=[0.2, 0.8])
     """
 
+    _tosses_coins: ClassVar[bool] = True
     means: Array
 
     def __init__(self, means: ArrayLike) -> None:
@@ -180,6 +216,7 @@ class ConstrainedAdversary(Oblivious):
     [0.75 1.  ]
     """
 
+    _tosses_coins: ClassVar[bool] = True
     gaps: Array
 
     def __init__(self, gaps: ArrayLike) -> None:

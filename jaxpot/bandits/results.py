@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from jaxtyping import Array, Float, Int, UInt32
+from jaxtyping import Array, Bool, Float, Int, UInt32
 
+from jaxpot.bandits.feedback import Queue
 from jaxpot.online.arms import Sum
-from jaxpot.online.learner import LearnerState
 from jaxpot.printing import Brief
 
 
@@ -13,14 +13,14 @@ class SimulationState(Brief):
     """Where a simulation stopped. Every leaf is an array that starts with (*instances, runs).
 
     Attributes:
-        learner: the `LearnerState` of each run.
+        learner: the state of each run's learner.
         environment: the state of each run's environment, if it has one.
         regret: the running sums behind the regret.
         counts: how often each arm was played.
         key: the words that decide each run's random numbers.
     """
 
-    learner: LearnerState
+    learner: Any
     environment: Any
     regret: Sum
     counts: Int[Array, "*instances runs arms"]
@@ -28,6 +28,12 @@ class SimulationState(Brief):
 
     def _shown(self) -> dict[str, Any]:
         return {"learner": self.learner, "counts": self.counts}
+
+
+class DelayedState(SimulationState):
+    """Where a simulation with a delay stopped. `queue` holds the losses that are yet to come."""
+
+    queue: Queue
 
 
 class Simulation(Brief):
@@ -40,6 +46,10 @@ class Simulation(Brief):
         arms: with `record=True`, the arm played in each round of this call, (*instances, runs,
             rounds). With several plays, there is a last axis for those.
         losses: with `record=True`, the losses of those arms.
+        probabilities: with `record=True`, the chances that those arms had when they were drawn,
+            unless the learner has no `probabilities`.
+        contexts: with `record=True`, each round's context, if the environment shows one.
+        available: with `record=True`, each round's mask of arms, if the environment has one.
 
     >>> arms = jp.bandits.Bernoulli([0.2, 0.8])
     >>> jp.bandits.simulate(jp.bandits.exp3(), arms, 500, 32, key=jax.random.key(0))
@@ -51,6 +61,9 @@ class Simulation(Brief):
     state: SimulationState
     arms: Int[Array, "..."] | None
     losses: Float[Array, "..."] | None
+    probabilities: Float[Array, "..."] | None = None
+    contexts: Any = None
+    available: Bool[Array, "*instances runs rounds arms"] | None = None
 
     @property
     def counts(self) -> Int[Array, "*instances runs arms"]:
@@ -59,4 +72,4 @@ class Simulation(Brief):
 
     def _shown(self) -> dict[str, Any]:
         shown = {"regret": self.regret, "checkpoints": self.checkpoints, "counts": self.counts}
-        return shown if self.arms is None else shown | {"arms": self.arms, "losses": self.losses}
+        return shown | {name: x for name, x in super()._shown().items() if name != "state"}

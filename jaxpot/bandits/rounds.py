@@ -1,170 +1,181 @@
 """One round of a simulation, for one run or for a vector of runs along every array's last axis."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int, UInt32
+from jaxtyping import Array, Int
 
 from jaxpot._backend.barriers import fusion_barrier
 from jaxpot._backend.first_axis import first_axis_index
 from jaxpot._backend.gpu_kernels import end_kernel
 from jaxpot._backend.short_axes import UNROLL
-from jaxpot.bandits import noise
-from jaxpot.bandits.environments import Environment, Instances, Oblivious, Source
-from jaxpot.online.arms import PerArm, PerRun, Sum, greatest, indicator, least, total
-from jaxpot.online.learner import INF, Belief, LearnerState, is_mixed
-from jaxpot.online.projection import is_smooth
+from jaxpot.bandits.environments import Oblivious, Source, tosses_coins
+from jaxpot.bandits.faults import DELAY_OUT_OF_RANGE, LOSS_NOT_FINITE, Faults, unless
+from jaxpot.bandits.feedback import Feedback, Queue
+from jaxpot.bandits.problem import Log, Problem, Runs, Tile
+from jaxpot.bandits.regret import Comparator, gaps_of, regret_of_round
+from jaxpot.bandits.scenes import Scene, Stream, losses_of, scene_of
+from jaxpot.online import noise
+from jaxpot.online.arms import PerArm, indicator, of_played
+from jaxpot.online.inputs import OUTSIDE_UNIT_RANGE, TOO_FEW_AVAILABLE
 from jaxpot.simplex.draws import draw
 
 
-class Problem(NamedTuple):
-    """What all runs share."""
+class Game:
+    """The rounds of a tile. The options are those of `INF._advance`."""
 
-    learner: INF
-    environment: Environment
-    horizon: Float[Array, ""] | None
+    def __init__(
+        self, problem: Problem, tile: Tile, *, skip_idle: bool = False, fixed_steps: bool = False
+    ) -> None:
+        self.problem, self.key, self.fixed_steps = problem, tile.key, fixed_steps
+        self.learner, self.environment, _, self.rules = problem
+        self.player = problem.player(skip_idle=skip_idle, fixed_steps=fixed_steps)
+        self.source, self.gaps = None, None
+        if isinstance(self.environment, Oblivious):
+            self.source = self.environment._source(tile.instances, tile.key.ndim - 1)
+            if self.rules.comparator is Comparator.ALWAYS_BEST:
+                self.gaps = gaps_of(self.source(jnp.int32(1), tile.key[:1])[1], self.learner.plays)
 
+    def play(self, runs: Runs, rounds: Array) -> tuple[Runs, Log]:
+        """Play one round, given how many were played before it."""
+        runs, scene, feedback, losses, log = self.act(runs, rounds)
+        belief, queue = self._learn(runs, rounds, scene, feedback, losses)
+        return dataclasses.replace(runs, belief=belief, queue=queue), log
 
-class Runs(eqx.Module):
-    """All that differs between runs.
-
-    `regret` is one sum where the best arms are known beforehand. Otherwise it is one for each arm:
-    the regret, per play, against that arm. With no `counts`, a round does not count its plays.
-    """
-
-    belief: Belief
-    environment: Any
-    regret: Sum
-    counts: Int[Array, "arms *runs"] | None
-    losses_finite: Bool[Array, "*runs"]
-    always_mixed: Bool[Array, "*runs"]
-
-
-class Tile(eqx.Module):
-    """Runs that have played `rounds` rounds, with the key and problem instance of each."""
-
-    runs: Runs
-    rounds: Int[Array, ""]
-    key: UInt32[Array, "2 *runs"]
-    instances: Instances
-
-
-# The arms played in a round and their losses, each of shape (plays, *runs).
-Played = tuple[Array, Array]
-
-
-def instance_shape(environment: Environment) -> tuple[int, ...]:
-    return environment.shape[:-1] if isinstance(environment, Oblivious) else ()
-
-
-def has_constant_gaps(environment: Environment) -> bool:
-    return isinstance(environment, Oblivious) and environment._constant_gaps
-
-
-def as_key(words: UInt32[Array, " 2"]) -> Array:
-    return jax.random.wrap_key_data(words, impl="threefry2x32")
-
-
-def regret_of(runs: Runs, environment: Environment, plays: int) -> PerRun:
-    if has_constant_gaps(environment):
-        return runs.regret.value
-    if plays == 1:
-        return greatest(runs.regret.value)
-    return lax.top_k(runs.regret.value.T, plays)[0].sum(-1)
-
-
-def round_function(
-    problem: Problem, tile: Tile, *, skip_idle: bool = False, fixed_steps: bool = False
-) -> Callable[[Runs, Array], tuple[Runs, Played]]:
-    """The function that plays one round, given how many were played before it.
-
-    The options are those of `INF._advance`.
-    """
-    learner, environment, horizon = problem
-    arms, plays, run_axes = environment.arms, learner.plays, tile.key.ndim - 1
-
-    def each_run(function: Callable) -> Callable:
-        return jax.vmap(function, in_axes=-1, out_axes=-1) if run_axes else function
-
-    def each_belief(function: Callable) -> Callable:
-        return function if learner._broadcasts else each_run(function)
-
-    source, costs = None, None
-    if isinstance(environment, Oblivious):
-        source = environment._source(tile.instances, run_axes)
-        if has_constant_gaps(environment):
-            costs = _regret_by_arm(source(jnp.int32(1), tile.key[:1])[1], plays)
-    # Where only one loss is ever seen, all arms can share one random word.
-    words = arms if learner.estimator.sees_all or plays > 1 else 1
-    options = {"skip_idle": skip_idle and learner._broadcasts, "fixed_steps": fixed_steps}
-
-    def play(runs: Runs, rounds: Array) -> tuple[Runs, Played]:
-        t, finite, mixed = rounds + 1, runs.losses_finite, runs.always_mixed
-
-        def state(belief: Belief) -> LearnerState:
-            return LearnerState(rounds, horizon, belief)
-
-        def distribution_of(runs: Runs) -> PerArm:
-            return each_belief(lambda belief: learner._distribution(state(belief)))(runs.belief)
-
-        if not is_smooth(learner.potential):
-            mixed &= each_belief(lambda belief: is_mixed(learner, state(belief)))(runs.belief)
-        bits = fusion_barrier(noise.threefry(tile.key, t, 2**31))
-        chosen = draw(distribution_of(runs), plays, bits)
-        if costs is not None:
-            regret = total(costs(distribution_of(runs)))
-            runs = dataclasses.replace(runs, regret=runs.regret.add(regret))
-        if fixed_steps and arms <= UNROLL:
+    def act(self, runs: Runs, rounds: Array) -> tuple[Runs, Scene, Feedback, PerArm, Log]:
+        """All of a round but the learning. The losses returned are those of every arm."""
+        player, t = self.player, rounds + 1
+        arms, plays = self.environment.arms, self.learner.plays
+        scene = self._scene(runs.environment, t)
+        chosen, distribution, probabilities, faults = self._choose(runs.belief, rounds, scene)
+        faults |= runs.faults | self._faults_of_scene(scene)
+        regret = runs.regret
+        if self.gaps is not None:
+            regret = regret.add(regret_of_round(distribution, self.gaps, plays))
+        runs = dataclasses.replace(runs, regret=regret, faults=faults)
+        if self.fixed_steps and arms <= UNROLL:
             # A round is then two kernels: the update, and the normaliser with the next draw.
             # With more arms, every number stored for a run would cost a kernel of its own.
-            runs, chosen = end_kernel((runs, chosen))
-        played = indicator(chosen, arms)
-        if source is None:
-            losses, means = each_run(lambda state, bits: _losses(environment, state, t, bits))(
-                runs.environment, noise.words(tile.key, t, 2)
-            )
-            finite &= jnp.all(jnp.isfinite(losses) & jnp.isfinite(means), axis=0)
-        elif words > UNROLL >= plays and not learner.estimator.sees_all:
-            losses, means = _losses_of_chosen(chosen, source, tile.key, t)
-        else:
-            bits = noise.words(tile.key, t, words)
-            if fixed_steps and 1 < words <= UNROLL:
-                bits = end_kernel(bits)
-            losses, means = source(t, bits)
+            kept = distribution if self.gaps is None else None
+            runs, chosen, distribution = end_kernel((runs, chosen, kept))
+
+        played, regret, faults = indicator(chosen, arms), runs.regret, runs.faults
+        losses, means = self._losses(runs.environment, t, scene, chosen)
         losses = jnp.broadcast_to(losses, played.shape)
-        belief = each_belief(
-            lambda belief, *seen: learner._advance(state(belief), *seen, **options).belief
-        )(runs.belief, played, losses)
-        sums = runs.regret
-        if costs is None:
-            gaps = means - least(means)
-            sums = sums.add(total(distribution_of(runs) * gaps) / plays - gaps)
-        suffered = jnp.take_along_axis(losses, chosen, axis=0, mode="promise_in_bounds")
-        reaction = runs.environment
-        if source is None:
-            seen = (chosen[0], suffered[0]) if plays == 1 else (chosen, suffered)
-            reaction = each_run(environment.update)(reaction, *seen)
+        suffered, reaction = of_played(losses, chosen), runs.environment
+        seen = losses if self.learner.sees_all else suffered
+        if self.source is None:
+            faults |= unless((jnp.isfinite(losses) & jnp.isfinite(means)).all(0), LOSS_NOT_FINITE)
+            outcome = (chosen[0], suffered[0]) if plays == 1 else (chosen, suffered)
+            reaction = self._each_run(self.environment.update)(reaction, *outcome)
+        if self.learner.needs_unit_losses and not tosses_coins(self.environment):
+            faults |= unless(((seen >= 0) & (seen <= 1)).all(0), OUTSIDE_UNIT_RANGE)
+        if self.gaps is None:
+            regret = regret.add(self.rules.comparator.term(distribution, means, scene.where, plays))
         counts = None if runs.counts is None else jnp.where(played, runs.counts + 1, runs.counts)
-        runs = Runs(belief, reaction, sums, counts, finite, mixed)
-        return runs, (chosen, suffered)
 
-    return play
-
-
-def _losses(environment: Environment, state: Any, t: Array, bits: Array) -> tuple[Array, Array]:
-    pair = environment.losses(state, t, as_key(bits))
-    shapes = [jnp.shape(part) for part in pair] if isinstance(pair, tuple) else jnp.shape(pair)
-    if shapes != [(environment.arms,)] * 2:
-        raise ValueError(
-            f"An environment's `losses` must return (losses, means), each of shape "
-            f"({environment.arms},), but this one gave {shapes}."
+        feedback = Feedback(
+            chosen,
+            seen,
+            probabilities if self._weighs else None,
+            scene.context if player.needs("context") else None,
+            scene.where if player.needs("where") else None,
         )
-    return jnp.asarray(pair[0], float), jnp.asarray(pair[1], float)
+        log = Log(chosen)
+        if self.rules.record:
+            log = Log(chosen, suffered, probabilities, scene.context, scene.where)
+        runs = Runs(runs.belief, reaction, runs.queue, regret, counts, faults)
+        return runs, scene, feedback, losses, log
+
+    @property
+    def _weighs(self) -> bool:
+        return self.player.needs("probability") and not self.learner.sees_all
+
+    def _each_run(self, function: Callable) -> Callable:
+        return jax.vmap(function, in_axes=-1, out_axes=-1) if self.key.ndim > 1 else function
+
+    def _scene(self, state: Any, t: Array) -> Scene:
+        if self.source is not None:
+            return Scene()
+        one_run = functools.partial(scene_of, self.environment)
+        return self._each_run(lambda state, key: one_run(state, t, key))(state, self.key)
+
+    def _faults_of_scene(self, scene: Scene) -> Faults:
+        faults: Any = 0
+        if scene.where is not None:
+            faults |= unless(scene.where.sum(0) >= self.learner.plays, TOO_FEW_AVAILABLE)
+        if scene.delay is not None:
+            inside = (scene.delay >= 0) & (scene.delay <= self.rules.delay)
+            faults |= unless(inside, DELAY_OUT_OF_RANGE)
+        return faults
+
+    def _choose(
+        self, belief: Any, rounds: Array, scene: Scene
+    ) -> tuple[Array, Any, Array | None, Faults]:
+        """The arms, the weights that regret is taken with, the arms' chances, and any faults."""
+        player, updates = self.player, self.problem.updates(rounds)
+        seed = fusion_barrier(Stream.DRAW.seed(self.key, rounds + 1))
+        wanted = self.rules.record or self._weighs
+        distribution: Any = None
+        if player.has_distribution and (wanted or not player.draws_itself):
+            distribution = player.distribution(belief, updates, scene)
+        if player.draws_itself:
+            chosen = player.draw(belief, scene, seed)
+            weights = indicator(chosen, player.arms).astype(float)
+        else:
+            chosen, weights = draw(distribution, self.learner.plays, seed), distribution
+        faults = player.faults_of_draw(belief, updates, scene, distribution, chosen)
+        known = wanted and distribution is not None
+        return chosen, weights, of_played(distribution, chosen) if known else None, faults
+
+    def _losses(self, state: Any, t: Array, scene: Scene, chosen: Array) -> tuple[PerArm, PerArm]:
+        """The losses, which are right for the arms that the learner sees, and all means."""
+        if self.source is None:
+            one_run = functools.partial(losses_of, self.environment)
+            return self._each_run(lambda state, key, scene: one_run(state, t, key, scene))(
+                state, self.key, scene
+            )
+        sees_all, plays = self.learner.sees_all, self.learner.plays
+        # Where only one loss is ever seen, all arms can share one random word.
+        words = self.environment.arms if sees_all or plays > 1 else 1
+        if words > UNROLL >= plays and not sees_all:
+            return _losses_of_chosen(chosen, self.source, self.key, t)
+        bits = noise.words(self.key, t, words)
+        return self.source(
+            t, end_kernel(bits) if self.fixed_steps and 1 < words <= UNROLL else bits
+        )
+
+    def _learn(
+        self, runs: Runs, rounds: Array, scene: Scene, feedback: Feedback, losses: PerArm
+    ) -> tuple[Any, Queue | None]:
+        """The belief after all the feedback that is due at the end of this round."""
+        t, delay, updates = rounds + 1, self.rules.delay, self.problem.updates(rounds)
+
+        def learn(belief: Any, feedback: Feedback, origin: Array, losses: Any = None) -> Any:
+            seed = Stream.UPDATE.seed(self.key, origin)
+            return self.player.learn(belief, updates, feedback, losses, seed)
+
+        if runs.queue is None:
+            return learn(runs.belief, feedback, t, losses), None
+        if scene.delay is not None:
+            drawn = jnp.clip(scene.delay, 0, delay)
+            queue, belief = runs.queue.deliver(feedback, t, drawn, learn, runs.belief)
+            return belief, queue
+        queue, due = runs.queue.exchange(feedback, t)
+        if self.fixed_steps:
+            # A GPU would wait for the host at a branch.
+            learnt = learn(runs.belief, due, t - delay)
+            return jax.tree.map(
+                functools.partial(lax.select, t > delay), learnt, runs.belief
+            ), queue
+        return lax.cond(
+            t > delay, lambda x: learn(x, due, t - delay), lambda x: x, runs.belief
+        ), queue
 
 
 def _losses_of_chosen(
@@ -174,17 +185,5 @@ def _losses_of_chosen(
     drawn = [source(t, word[None]) for word in fusion_barrier(noise.threefry(key, t, chosen)[0])]
     losses, index = jnp.zeros(()), first_axis_index((len(drawn[0][1]), *chosen.shape[1:]))
     for arm, (every, _) in zip(chosen[:, None], drawn, strict=True):
-        every = jnp.broadcast_to(every, index.shape)
-        loss = fusion_barrier(jnp.take_along_axis(every, arm, axis=0, mode="promise_in_bounds"))
-        losses = jnp.where(index == arm, loss, losses)
+        losses = jnp.where(index == arm, fusion_barrier(of_played(every, arm)), losses)
     return losses, drawn[0][1]
-
-
-def _regret_by_arm(means: Float[Array, "arms *#runs"], plays: int) -> Callable[[PerArm], PerArm]:
-    """Each arm's share of a round's regret. None is negative, so their sum loses no digits."""
-    if plays == 1:
-        gaps = means - means.min(0)
-        return lambda distribution: distribution * gaps
-    gaps = means - jnp.sort(means, axis=0)[plays - 1]
-    best = (gaps < 0).astype(gaps.dtype)
-    return lambda distribution: (distribution - best) * gaps

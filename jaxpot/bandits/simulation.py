@@ -1,7 +1,7 @@
 """Many independent runs of a learner against an environment."""
 
+import dataclasses
 import math
-from collections.abc import Iterator
 from typing import Any
 
 import equinox as eqx
@@ -9,31 +9,35 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
-from jaxtyping import Array, ArrayLike, PRNGKeyArray
+from jaxtyping import ArrayLike, PRNGKeyArray
 
-from jaxpot._backend.cpu_tiles import Tiling, cores, cpu_tiling, is_cpu, work_per_call
+from jaxpot._backend.cpu_tiles import Tiling, batch_tiling, cores, cpu_tiling, is_cpu, work_per_call
 from jaxpot._backend.tuning import is_tuned
 from jaxpot._errors import Requirement, is_traced, require_all
-from jaxpot.bandits import engine, plan, tiles
-from jaxpot.bandits.environments import Environment, Oblivious, Replay
+from jaxpot.bandits import engine, gradients, plan, resuming, tiles
+from jaxpot.bandits.environments import Environment, Replay, instance_shape
+from jaxpot.bandits.faults import FAULTS
+from jaxpot.bandits.problem import Problem
+from jaxpot.bandits.rehearsal import rehearse
 from jaxpot.bandits.results import Simulation, SimulationState
-from jaxpot.bandits.rounds import Problem, has_constant_gaps, instance_shape
-from jaxpot.bandits.sharding import REPLICATED, sharding_for
+from jaxpot.bandits.sharding import REPLICATED, RunSharding, sharding_for
 from jaxpot.checks import count
+from jaxpot.online.inputs import checked_delay
+from jaxpot.online.interface import Learner, defines
 from jaxpot.online.learner import INF
-from jaxpot.online.schedules import Tuned
 
 # The most entries that one device holds of any array of a result: 8 GiB in float32.
 _MOST_ENTRIES = 2**31 - 1
 
 
 def simulate(
-    learner: INF,
+    learner: Learner,
     environment: Environment,
     rounds: int,
     runs: int | None = None,
     *,
     key: PRNGKeyArray | None = None,
+    delay: int = 0,
     checkpoints: int | ArrayLike = 100,
     record: bool = False,
     horizon: int | None = None,
@@ -45,18 +49,23 @@ def simulate(
 
     That is $\sum_t \langle w_t, \mu_t \rangle - \min_i \sum_t \mu_{t,i}$, for the sampling
     distributions $w$ and the mean losses $\mu$. With $m$ plays, the comparison is with the best $m$
-    arms. It works under `jit` and `vmap`, and with full information under `grad`. A run that goes
-    wrong raises an error, or in a traced call is NaN.
+    arms. If the environment shows contexts or says which arms are available, it is with the best
+    available arm of each round. A learner with a `sample` of its own is charged the arm it drew.
+
+    It works under `jit` and `vmap`, and with full information under `grad`. A run that goes wrong
+    raises an error, or in a traced call is NaN.
 
     Args:
-        learner: a preset such as `tsallis_inf()`, or any `INF`.
+        learner: a preset such as `tsallis_inf()` or `ucb()`, or any `Learner`.
         environment: the source of losses. A batch of instances adds leading axes to the result.
         rounds: how many rounds to play in this call.
         runs: how many runs to play on each instance; 1 by default.
         key: decides every run. A run's random numbers do not depend on how many others there are.
+        delay: the learner is given the loss of round $t$ after round $t$ + `delay`. If the
+            environment draws the delays, the longest that it may draw.
         checkpoints: how many evenly spaced rounds to report at, or a list of rounds, counted from
             the start of this call. The last round is always reported.
-        record: whether to keep the arms and losses of every round.
+        record: whether to keep a log of every round: arms, losses and probabilities.
         horizon: the number of rounds that the learner is tuned for; `rounds` by default.
         state: `result.state` of an earlier call, to go on as if it had not stopped.
         mesh: devices to share the runs between. By default those that hold `state`, or for a
@@ -71,15 +80,7 @@ def simulate(
     >>> result.regret.shape, int(result.checkpoints[-1]), int(result.counts.sum(0).argmax())
     ((32, 100), 500, 0)
     """
-    if not isinstance(learner, INF) or not isinstance(environment, Environment):
-        raise ValueError(
-            "`simulate` takes a learner such as `tsallis_inf()`, then an environment such as "
-            f"`Bernoulli(means)`, not {type(learner).__name__} and {type(environment).__name__}."
-        )
-    if not isinstance(state, SimulationState | None):
-        raise ValueError(
-            f"`state` must be an earlier `result.state`, not a {type(state).__name__}."
-        )
+    _check_types(learner, environment, state)
     rounds, arms = count(rounds, "rounds", most=2**31 - 2), count(environment.arms, "arms")
     if runs is None:
         runs = 1 if state is None else state.counts.shape[-2]
@@ -87,51 +88,99 @@ def simulate(
     reported = plan.checkpoints_for(checkpoints, rounds)
     if state is None and key is None:
         raise ValueError("Pass a `key` to start a simulation, or a `state` to resume one.")
-    origin = state or learner.init(arms, rounds if horizon is None else horizon)
-
-    # A trace may be hiding in a closure, but then it shows in what a compiled function returns.
-    trial = (
-        None
-        if state is None and isinstance(environment, Oblivious)
-        else _probe(learner, environment)
-    )
-    traced = is_traced((learner, environment, origin, key, trial))
+    origin = state or _first_state(learner, arms, rounds if horizon is None else horizon)
+    rehearsal = rehearse(learner, environment, origin, checked_delay(delay), bool(record))
+    rules, traced = rehearsal.rules, is_traced((learner, environment, origin, key, rehearsal))
     sharding = sharding_for(shape, mesh, (state, environment), traced)
-    held = math.prod(sharding.block) * max(arms, len(reported), record * rounds * learner.plays)
-    if max(held, math.prod(shape)) > _MOST_ENTRIES:
+    largest = max(rehearsal.largest_array, len(reported), rounds * rehearsal.logged_entries)
+    if max(math.prod(sharding.block) * largest, math.prod(shape)) > _MOST_ENTRIES:
         raise ValueError(
             f"The result would hold an array of over {_MOST_ENTRIES} entries. Use fewer runs or "
-            "checkpoints, or with `record=True` fewer rounds in each call."
+            "checkpoints, a shorter delay, or with `record=True` fewer rounds in each call."
         )
+
     requirements: list[Requirement] = []
-    if isinstance(origin, SimulationState):
-        _check_fit(learner, environment, origin, (*shape, arms))
-        played, tuned_for = _common(origin)
-        requirements += _can_go_on(learner, played, tuned_for, rounds, horizon)
-        origin = sharding.place(origin, sharding.by_run)
+    if state is None:
+        played, tuned_for = np.int32(0), origin.horizon if isinstance(learner, INF) else None
     else:
-        played, tuned_for = np.int32(0), origin.horizon
+        resuming.check_fit(learner, state, (*shape, arms), rules)
+        played, tuned_for = resuming.progress_of(state, learner.plays)
+        origin, comparator, requirements = resuming.carry_regret_over(
+            state, played, environment, rules.comparator, learner.plays
+        )
+        requirements[:0] = resuming.can_go_on(learner, played, tuned_for, rounds, horizon)
+        origin = sharding.place(origin, sharding.by_run)
+        rules = dataclasses.replace(rules, comparator=comparator)
     if isinstance(environment, Replay):
         requirements.append(environment._has_round(played + rounds))
     origin = require_all(origin, requirements)
-    environment = sharding.place(environment, sharding.by_instance)
-    learner, key, played, tuned_for = sharding.place((learner, key, played, tuned_for), REPLICATED)
-    problem = Problem(learner, environment, tuned_for)
 
+    placed = sharding.place(environment, sharding.by_instance)
+    placed = gradients.guard_environment(placed) if traced else placed
+    learner, key, played, tuned_for = sharding.place((learner, key, played, tuned_for), REPLICATED)
+    problem = Problem(learner, placed, tuned_for, rules)
+    start = origin, played, key
+    result, passed = _play(problem, start, reported, sharding, rehearsal.entries, traced, progress)
+    if traced:
+        return gradients.guard_result(result, learner, environment)
+    result = require_all(result, list(zip(np.asarray(passed), FAULTS, strict=True)))
+    resuming.remember(result.state, environment)
+    return result
+
+
+def _check_types(learner: Any, environment: Any, state: Any) -> None:
+    if not isinstance(learner, Learner) or not isinstance(environment, Environment):
+        raise ValueError(
+            "`simulate` takes a learner such as `tsallis_inf()`, then an environment such as "
+            f"`Bernoulli(means)`, not {type(learner).__name__} and {type(environment).__name__}."
+        )
+    if not (defines(learner, "probabilities") or defines(learner, "sample")):
+        raise ValueError(f"{type(learner).__name__} must define `probabilities` or `sample`.")
+    if not isinstance(state, SimulationState | None):
+        raise ValueError(
+            f"`state` must be an earlier `result.state`, not a {type(state).__name__}."
+        )
+
+
+def _first_state(learner: Learner, arms: int, horizon: int) -> Any:
+    """The learner's first state, in arrays of the definite types that a loop keeps."""
+
+    def as_array(leaf: Any) -> Any:
+        if not eqx.is_array_like(leaf):
+            raise ValueError(
+                f"A learner's state may hold only arrays, not {leaf!r}. Keep that in the learner."
+            )
+        is_definite = isinstance(leaf, jax.Array) and not jax.typeof(leaf).weak_type
+        return leaf if is_definite else jnp.asarray(leaf, jnp.result_type(leaf))
+
+    return jax.tree.map(as_array, learner.init(arms, horizon))
+
+
+def _play(
+    problem: Problem,
+    start: tuple,
+    reported: np.ndarray,
+    sharding: RunSharding,
+    entries: int,
+    traced: bool,
+    progress: bool | None,
+) -> tuple[Simulation, Any]:
+    """Cut the runs into tiles and the rounds into calls, and play them all."""
+    runs, rounds, record = math.prod(sharding.shape), int(reported[-1]), problem.rules.record
     # A traced call is cut into tiles in case it is compiled for a CPU. Other platforms join them.
-    on_cpu = traced or is_cpu(jax.tree.leaves((tuned_for, problem, origin, key)))
+    on_cpu = traced or is_cpu(jax.tree.leaves((problem.horizon, problem, start[0], start[2])))
     tiled = on_cpu and is_tuned()
-    tiling = Tiling(1, 1, math.ceil(math.prod(shape) / sharding.devices))
+    tiling = Tiling(1, 1, math.ceil(runs / sharding.devices))
     if tiled:
         threads = 1 if traced or sharding.mesh else cores()
-        tiling = cpu_tiling(math.prod(shape), arms, sharding.devices, threads)
-    work = tiling.tiles * (tiling.width * arms + 64)
+        choose = cpu_tiling if problem.takes_runs else batch_tiling
+        tiling = choose(runs, entries, sharding.devices, threads)
+    work = tiling.tiles * (tiling.width * entries + 64)
     per_call = rounds if traced else max(work_per_call(on_cpu) // work, 1)
     calls = (plan.pieces_for if tiled or traced or record else plan.equal_calls)(reported, per_call)
     longest = int(calls.max()) if traced or record else None
     options = engine.Options(
         traced=traced,
-        record=bool(record),
         longest_piece=longest,
         ragged=longest is not None and bool(calls.min() < longest),
         tiled=tiled and not traced,
@@ -144,63 +193,7 @@ def simulate(
     places = np.flatnonzero(ends[wanted])
     steps = np.flatnonzero(np.arange(longest or 0) < calls[..., None]) if record else None
 
-    stacks = tiles.split(environment, origin, played, key, sharding, tiling)
+    stacks = tiles.split(problem, *start, sharding, tiling)
     stacks, reports = engine.run(problem, stacks, calls, wanted, options, progress)
-    result, passed = tiles.join(
-        learner,
-        tuned_for,
-        stacks,
-        reports,
-        places,
-        steps,
-        reported.astype(np.int32),
-        sharding,
-        traced,
-    )
-    if traced:
-        return result
-    return require_all(result, list(zip(np.asarray(passed), tiles.FAULTS, strict=True)))
-
-
-@jax.jit
-def _common(state: SimulationState) -> tuple[Array, Any]:
-    """The rounds played and the horizon, which all runs share."""
-    return jax.tree.map(jnp.max, (state.learner.rounds, state.learner.horizon))
-
-
-def _check_fit(
-    learner: INF, environment: Environment, state: SimulationState, shape: tuple[int, ...]
-) -> None:
-    """Refuse a state that comes from another kind of simulation."""
-    if state.counts.shape != shape:
-        raise ValueError(
-            f"`state` has the shape {state.counts.shape}, as (*instances, runs, arms), but this "
-            f"call asks for {shape}."
-        )
-    if state.regret.value.shape != (shape[:-1] if has_constant_gaps(environment) else shape):
-        raise ValueError("`state` comes from another kind of environment than this one.")
-    fresh = eqx.filter_eval_shape(learner.init, shape[-1], 1)
-    if jax.tree.structure(fresh) != jax.tree.structure(state.learner):
-        raise ValueError("`state` comes from a learner with other parts than this one.")
-
-
-def _can_go_on(
-    learner: INF, played: Array, tuned_for: Array, rounds: int, horizon: int | None
-) -> Iterator[Requirement]:
-    yield played < 2**31 - 1 - rounds, "A run has at most 2^31 - 2 rounds."
-    if horizon is not None:
-        message = "`horizon` differs from the one that this simulation started with."
-        yield tuned_for == float(horizon), message
-    elif isinstance(learner.learning_rate, Tuned) or isinstance(learner.mix, Tuned):
-        message = (
-            "This would run past the horizon that the learner was tuned for. Pass the total "
-            "number of rounds as `horizon` in the first call."
-        )
-        yield (played + rounds).astype(tuned_for.dtype) <= tuned_for, message
-
-
-@eqx.filter_jit
-def _probe(learner: INF, environment: Environment) -> Any:
-    key = jax.random.key(0)
-    first = environment.losses(environment.init(key), jnp.int32(1), key)
-    return first, learner.init(environment.arms, 1)
+    checkpoints = reported.astype(np.int32)
+    return tiles.join(problem, stacks, reports, places, steps, checkpoints, sharding, traced)

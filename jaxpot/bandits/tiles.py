@@ -1,5 +1,6 @@
 """From a start or a saved state to tiles of runs, and from tiles to a result."""
 
+import dataclasses
 import math
 from typing import Any
 
@@ -7,20 +8,19 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Bool, Int, PRNGKeyArray, UInt32
+from jaxtyping import Array, ArrayLike, Bool, Int, PRNGKeyArray
 
 from jaxpot._backend.cpu_tiles import Tiling
 from jaxpot._errors import require
-from jaxpot.bandits import noise
-from jaxpot.bandits.environments import Environment
-from jaxpot.bandits.results import Simulation, SimulationState
-from jaxpot.bandits.rounds import Runs, Tile, as_key, has_constant_gaps
+from jaxpot.bandits.faults import avoided, unless
+from jaxpot.bandits.feedback import Queue
+from jaxpot.bandits.problem import Log, Problem, Runs, Tile
+from jaxpot.bandits.results import DelayedState, Simulation, SimulationState
+from jaxpot.bandits.rounds import Game
+from jaxpot.bandits.scenes import RunKey, start_of
 from jaxpot.bandits.sharding import REPLICATED, RunSharding
-from jaxpot.online.arms import Sum
-from jaxpot.online.learner import INF, NOT_FINITE, SPARSE, LearnerState, explores, has_no_nan
-
-# What `join` checks. In this order, because each fault may bring on those after it.
-FAULTS = "The environment gave a loss or mean that is NaN or infinite.", SPARSE, NOT_FINITE
+from jaxpot.online import noise
+from jaxpot.online.learner import NOT_FINITE
 
 
 def to_tiles(x: Array, tiles: int) -> Array:
@@ -34,55 +34,85 @@ def from_tiles(x: Array) -> Array:
 
 @eqx.filter_jit
 def split(
-    environment: Environment,
-    origin: LearnerState | SimulationState,
+    problem: Problem,
+    origin: Any,
     played: Int[ArrayLike, ""],
     key: PRNGKeyArray | None,
     sharding: RunSharding,
     tiling: Tiling,
 ) -> list[Tile]:
-    """The runs as one stack of tiles for each thread. Each device builds its own."""
+    """The runs as one stack of tiles for each thread. Each device builds its own.
+
+    The `origin` is a `SimulationState`, or the state that every run's learner starts from.
+    """
+    resumed = isinstance(origin, SimulationState)
     runs, tiles = sharding.shape[-1], tiling.threads * tiling.tiles
 
-    def build(environment: Environment, origin: Any, played: Array, key: Any) -> list[Tile]:
+    def build(problem: Problem, origin: Any, played: Array, key: Any) -> list[Tile]:
         own, keys = sharding.own(tiles * tiling.width), None
         if key is not None:
             # A run's key does not depend on how many runs, instances or devices there are.
             seed = jax.random.bits(key, (2,), jnp.uint32)
             keys = jnp.stack(noise.threefry(seed, *divmod(sharding.numbers(own), runs)), -1)
-        if isinstance(origin, LearnerState):
-            state = jax.vmap(lambda key: _started(environment, origin, key))(keys)
-        else:
+        if resumed:
             state = jax.tree.map(lambda x: jax.lax.collapse(x, 0, len(sharding.shape))[own], origin)
-        ok = jnp.ones(len(own), bool)
-        lanes = Runs(state.learner.belief, state.environment, state.regret, state.counts, ok, ok)
+            lanes, keys = _runs_of(problem, state), state.key if keys is None else keys
+        else:
+            lanes = jax.vmap(lambda key: started(problem, origin, key))(keys)
         instances = own // sharding.block[-1] if math.prod(sharding.block[:-1]) > 1 else None
         lanes, keys, instances = jax.tree.map(
-            lambda x: to_tiles(x, tiles), (lanes, state.key if keys is None else keys, instances)
+            lambda x: to_tiles(x, tiles), (lanes, keys, instances)
         )
         stack = Tile(lanes, jnp.full(tiles, played, jnp.int32), keys, instances)
         starts = range(0, tiles, tiling.tiles)
         return [jax.tree.map(lambda x, i=i: x[i : i + tiling.tiles], stack) for i in starts]
 
-    held = REPLICATED if isinstance(origin, LearnerState) else sharding.by_run
-    sharded = sharding.on_each_device(
-        build, (sharding.by_instance, held, REPLICATED, REPLICATED), sharding.by_tile
+    specs = problem_specs(sharding), sharding.by_run if resumed else REPLICATED
+    sharded = sharding.on_each_device(build, (*specs, REPLICATED, REPLICATED), sharding.by_tile)
+    return sharded(problem, origin, played, key)
+
+
+def problem_specs(sharding: RunSharding) -> Problem:
+    specs: list[Any] = [REPLICATED, sharding.by_instance, REPLICATED, REPLICATED]
+    return Problem(*specs)
+
+
+def started(problem: Problem, learner: Any, key: RunKey) -> Runs:
+    """One run before its first round, given the state of its learner."""
+    arms, rules, zero = problem.environment.arms, problem.rules, jnp.int32(0)
+    run = Runs(
+        belief=problem.player().belief_of(learner),
+        environment=start_of(problem.environment, key),
+        queue=None,
+        regret=rules.comparator.zeros(arms),
+        counts=jnp.zeros(arms, jnp.int32),
+        faults=zero,
     )
-    return sharded(environment, origin, played, key)
+    if not (rules.delay or rules.drawn_delays):
+        return run
+    game = Game(problem, Tile(run, zero, key, zero))
+    feedback = jax.eval_shape(lambda: game.act(run, zero)[2])
+    return dataclasses.replace(run, queue=Queue.empty(feedback, rules.delay, rules.drawn_delays))
 
 
-def _started(
-    environment: Environment, learner: LearnerState, key: UInt32[Array, " 2"]
-) -> SimulationState:
-    reaction = environment.init(as_key(noise.words(key, jnp.int32(0), 2)))
-    regret = Sum.zeros(() if has_constant_gaps(environment) else (learner.arms,))
-    return SimulationState(learner, reaction, regret, jnp.zeros(learner.arms, jnp.int32), key)
+def _runs_of(problem: Problem, state: SimulationState) -> Runs:
+    belief = problem.player().belief_of(state.learner)
+    queue = state.queue if isinstance(state, DelayedState) else None
+    faults = jnp.zeros(len(state.key), jnp.int32)
+    return Runs(belief, state.environment, queue, state.regret, state.counts, faults)
+
+
+def _state_of(problem: Problem, runs: Runs, rounds: Array, keys: Array) -> SimulationState:
+    learners = jax.vmap(
+        lambda belief, _: problem.player().state_of(belief, problem.updates(rounds))
+    )
+    parts = learners(runs.belief, keys), runs.environment, runs.regret, runs.counts, keys
+    return SimulationState(*parts) if runs.queue is None else DelayedState(*parts, runs.queue)
 
 
 @eqx.filter_jit
 def join(
-    learner: INF,
-    horizon: Any,
+    problem: Problem,
     stacks: list[Tile],
     reports: list[list[Any]],
     places: Int[np.ndarray, " checkpoints"],
@@ -100,45 +130,39 @@ def join(
     def joined(trees: list, axis: int) -> Any:
         return jax.tree.map(lambda *parts: jnp.concatenate(parts, axis), *trees)
 
-    def assemble(stacks: list[Tile], reports: list[list[Any]], shared: tuple) -> tuple:
-        learner, horizon, places, steps, checkpoints = shared
+    def assemble(problem: Problem, stacks: list[Tile], reports: list, shared: tuple) -> tuple:
+        places, steps, checkpoints = shared
         tiles = joined(stacks, 0)
         runs, keys = jax.tree.map(from_tiles, (tiles.runs, tiles.key))
-        regret, played = jax.tree.map(from_tiles, joined([joined(call, 0) for call in reports], 1))
-        lanes, rounds, regret = len(keys), tiles.rounds[0], regret[:, places]
-        arms = losses = None
-        if played is not None:
-            arms, losses = (x.reshape(lanes, -1, learner.plays)[:, steps] for x in played)
-            if learner.plays == 1:
-                arms, losses = arms[..., 0], losses[..., 0]
-            else:
-                arms, losses = jax.lax.sort_key_val(arms, losses)
-        learners = LearnerState(jnp.full(lanes, rounds), jnp.full(lanes, horizon), runs.belief)
-        state = SimulationState(learners, runs.environment, runs.regret, runs.counts, keys)
-        no_nan = jax.vmap(lambda state: has_no_nan(learner, state))(learners)
-        explored = jax.vmap(lambda mixed: explores(learner, mixed))(runs.always_mixed)
-        passed = jnp.stack([runs.losses_finite, explored, no_nan & jnp.isfinite(regret).all(1)])
-        by_run = regret, state, arms, losses
+        regret, log = jax.tree.map(from_tiles, joined([joined(call, 0) for call in reports], 1))
+        rounds, regret = tiles.rounds[0], regret[:, places]
+        state = _state_of(problem, runs, rounds, keys)
+        faults = runs.faults | unless(jnp.isfinite(regret).all(1), NOT_FINITE)
+        faults |= jax.vmap(lambda state: problem.player().faults_at_end(state.learner))(state)
+        by_run = regret, state, _as_reported(log, steps)
         if traced:
-            by_run = jax.vmap(lambda run, ok: require(run, ok, NOT_FINITE))(by_run, passed.all(0))
-        regret, *rest = jax.tree.map(sharding.gathered, by_run)
-        result = Simulation(regret, rounds - checkpoints[-1] + checkpoints, *rest)
-        return result, sharding.everywhere(passed.all(1))
+            by_run = jax.vmap(lambda run, ok: require(run, ok, NOT_FINITE))(by_run, faults == 0)
+        ends = rounds - checkpoints[-1] + checkpoints
+        return jax.tree.map(sharding.gathered, by_run), ends, sharding.everywhere(avoided(faults))
 
     sharded = sharding.on_each_device(
         assemble,
-        (sharding.by_tile, sharding.by_tile, REPLICATED),
-        (_result_specs(sharding), REPLICATED),
+        (problem_specs(sharding), sharding.by_tile, sharding.by_tile, REPLICATED),
+        (sharding.by_run, REPLICATED, REPLICATED),
     )
-    return sharded(stacks, reports, (learner, horizon, places, steps, checkpoints))
+    (regret, state, log), ends, passed = sharded(
+        problem, stacks, reports, (places, steps, checkpoints)
+    )
+    return Simulation(regret, ends, state, *log), passed
 
 
-def _result_specs(sharding: RunSharding) -> Simulation:
-    specs: list[Any] = [
-        sharding.by_run,
-        REPLICATED,
-        sharding.by_run,
-        sharding.by_run,
-        sharding.by_run,
-    ]
-    return Simulation(*specs)
+def _as_reported(log: Log | None, steps: Any) -> tuple:
+    """The fields of a log, from (runs, pieces, rounds in a piece, ...) to (runs, rounds, ...)."""
+    if log is None:
+        return None, None
+    log = jax.tree.map(lambda x: jax.lax.collapse(x, 1, 3)[:, steps], log)
+    arms, by_play = jnp.asarray(log[0]), log[:3]
+    if arms.shape[-1] == 1:
+        return *jax.tree.map(lambda x: x[..., 0], by_play), *log[3:]
+    order = arms.argsort(-1)
+    return *jax.tree.map(lambda x: jnp.take_along_axis(x, order, -1), by_play), *log[3:]

@@ -12,6 +12,7 @@ from jaxpot._backend.short_axes import UNROLL
 
 PerArm = Float[Array, "arms *runs"]
 PerRun = Float[Array, "*runs"]
+Mask = Bool[Array, "arms *runs"]
 
 
 def total(x: Shaped[Array, "arms *runs"]) -> Shaped[Array, "*runs"]:
@@ -26,12 +27,32 @@ def least(x: PerArm) -> PerRun:
     return reduce_first_axis(x, "min")
 
 
-def indicator(played: Int[Array, "plays *runs"], arms: int) -> Bool[Array, "arms *runs"]:
+def indicator(played: Int[Array, "plays *runs"], arms: int) -> Mask:
     """Which arms are among those played."""
     index = first_axis_index((arms, *played.shape[1:]))
     if len(played) <= UNROLL:
         return functools.reduce(jnp.logical_or, (index == arm for arm in played))
     return lax.scan(lambda seen, arm: (seen | (index == arm), None), index < 0, played, unroll=8)[0]
+
+
+def of_played(x: Shaped[Array, "#arms *#runs"], played: Int[Array, "plays *runs"]) -> Array:
+    """The entries of the arms that were played. A single row stands for every arm."""
+    if len(x) == 1:
+        return jnp.broadcast_to(x, played.shape)
+    x = jnp.broadcast_to(x, (len(x), *played.shape[1:]))
+    return jnp.take_along_axis(x, played, axis=0, mode="promise_in_bounds")
+
+
+def by_arm(values: Float[Array, "plays *runs"], played: Array, arms: int) -> PerArm:
+    """The inverse of `of_played`. The entries of the other arms mean nothing."""
+    if len(played) == 1:
+        return values
+    index = first_axis_index((arms, *played.shape[1:]))
+
+    def place(row: PerArm, play: tuple[Array, Array]) -> tuple[PerArm, None]:
+        return jnp.where(index == play[0][None], play[1][None], row), None
+
+    return lax.scan(place, jnp.ones_like(index, values.dtype), (played, values), unroll=8)[0]
 
 
 class Sum(NamedTuple):

@@ -85,5 +85,7 @@ class ReducedVariance(Estimator):
     broadcasts: ClassVar[bool] = True
 
     def estimate(self, step: Step) -> PerArm:
-        baseline = jnp.where(step.law >= step.rate**2, 0.5, 0.0)
+        # With late feedback `law` depends on the arm drawn, which would bias the estimate.
+        law = step.round.mixed(step.probabilities, step.mix)
+        baseline = jnp.where(law >= step.rate**2, 0.5, 0.0)
         return baseline + _weighted(step, step.losses - baseline, step.law)

@@ -8,22 +8,28 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxpot._backend.barriers import fusion_barrier
 from jaxpot._backend.gpu_kernels import end_kernel
 from jaxpot._errors import is_traced, require_all
 from jaxpot.checks import count
 from jaxpot.online.aggregators import FTRL, OMD, RelativeSums
-from jaxpot.online.arms import PerArm, PerRun, indicator, total
+from jaxpot.online.arms import Mask, PerArm, PerRun, by_arm, indicator, total
 from jaxpot.online.estimators import FullInformation, ImplicitExploration, ImportanceWeighted
-from jaxpot.online.inputs import as_floats
+from jaxpot.online.inputs import (
+    SEVERAL_RUNS,
+    as_floats,
+    checked_mask,
+    checked_outcome,
+    impossible_arm,
+)
+from jaxpot.online.interface import Learner
 from jaxpot.online.parts import Aggregator, Estimator, Round, Schedule, Step
-from jaxpot.online.projection import is_smooth, is_sparse, project
+from jaxpot.online.projection import is_smooth, is_sparse, project, project_on_available
 from jaxpot.online.schedules import Anytime, BuiltInSchedule, ScheduleLike, as_schedule
 from jaxpot.printing import Brief
 from jaxpot.simplex import Potential
-from jaxpot.simplex.draws import draw
 
 # With more than this, arms times plays, integer weights out of 2^30 are too coarse.
 _MOST_PAIRS = 2**22
@@ -75,7 +81,7 @@ class LearnerState(Brief):
 
 
 @final
-class INF(Brief):
+class INF(Learner):
     r"""The implicitly normalised forecaster, for any potential.
 
     In round $t$ the aggregator gives scores $y$, the potential gives $p = \psi(y + \lambda)$, arms
@@ -141,45 +147,53 @@ class INF(Brief):
         state, explored, finite = _init(learner, arms, horizon_array)
         return require_all(state, [(explored, SPARSE), (finite, NOT_FINITE)])
 
-    def probabilities(self, state: LearnerState) -> Float[Array, " arms"]:
-        """The chance that each arm is played in the next round, with the mix. They sum to $m$."""
-        return (
-            state.belief.probabilities if self.mix is None else _compiled_distribution(self, state)
-        )
+    @property
+    def sees_all(self) -> bool:  # pyright: ignore[reportIncompatibleVariableOverride]
+        """Whether the estimator takes the loss of every arm."""
+        return self.estimator.sees_all
 
-    def sample(self, state: LearnerState, key: PRNGKeyArray) -> Int[Array, "*plays"]:
-        """The arm to play: one number, or with several plays a sorted vector of them.
+    def probabilities(
+        self, state: LearnerState, *, where: ArrayLike | None = None
+    ) -> Float[Array, " arms"]:
+        """The chance that each arm is played in the next round, with the mix. They sum to $m$.
 
-        A state that is NaN, as after a traced `update` with bad input, gives -1.
+        Only the arms in the mask `where` can be played.
         """
-        return _sample(self, _single(state), key)
+        if where is None and self.mix is None:
+            return state.belief.probabilities
+        mask, requirements = checked_mask(where, _single(state).arms, self.plays)
+        return require_all(_compiled_distribution(self, state, mask), requirements)
 
-    def update(self, state: LearnerState, arm: ArrayLike | None, loss: ArrayLike) -> LearnerState:
+    def update(
+        self,
+        state: LearnerState,
+        arm: ArrayLike | None,
+        loss: ArrayLike,
+        probability: ArrayLike | None = None,
+        *,
+        where: ArrayLike | None = None,
+    ) -> LearnerState:
         """The state after playing `arm` and suffering `loss`, both shaped as `sample` returns.
 
-        With full information, `loss` holds the loss of every arm, and `arm` may be None. Bad
-        input raises, or makes the state NaN if it is traced.
+        Bad input raises, or makes the state NaN if it is traced.
+
+        Args:
+            state: the present state.
+            arm: what was played. With full information it may be None.
+            loss: its loss, or with full information that of every arm.
+            probability: the chance that `arm` had when it was drawn. Pass it unless `arm` was
+                drawn from this very state.
+            where: the arms that could be played at that draw. The others are charged the
+                learner's own loss, so that absence neither helps nor harms them.
         """
-        arms, loss = _single(state).arms, as_floats(loss)
-        shape = (arms,) if self.estimator.sees_all else () if self.plays == 1 else (self.plays,)
-        if loss.shape != shape:
-            whose = "every arm" if self.estimator.sees_all else "each arm played"
-            raise ValueError(f"`loss` must have shape {shape}, for {whose}, not {loss.shape}.")
-        played: Any = None
-        if not self.estimator.sees_all:
-            played = (jnp if is_traced(arm) else np).asarray(arm)
-            if played.shape != shape or played.dtype.kind not in "iu":
-                raise ValueError(f"`arm` must be integers of shape {shape}, not {arm!r}.")
-        state, valid = _update(self, state, played, loss)
-        messages = (
-            "A loss is NaN or infinite.",
-            f"`arm` must hold distinct arms from 0 to {arms - 1}, each of probability above 0.",
-            SPARSE,
-            NOT_FINITE,
+        *outcome, requirements = checked_outcome(
+            self, _single(state).arms, arm, loss, probability, where
         )
+        state, valid = _update(self, state, *outcome)
         # In this order, because each fault brings on those after it.
+        messages = impossible_arm(state.arms), SPARSE, NOT_FINITE
         checks = zip(valid if is_traced(valid) else np.asarray(valid), messages, strict=True)
-        return require_all(state, list(checks))
+        return require_all(state, [*requirements, *checks])
 
     @property
     def _broadcasts(self) -> bool:
@@ -187,25 +201,31 @@ class INF(Brief):
         parts = self.learning_rate, self.aggregator, self.estimator, self.mix
         return all(part is None or part.broadcasts for part in parts)
 
-    def _distribution(self, state: LearnerState) -> PerArm:
+    def _distribution(self, state: LearnerState, where: Mask | None = None) -> PerArm:
         """`probabilities`, for use in a compiled loop."""
-        p = state.belief.probabilities
-        if self.mix is None:
-            return p
-        mix = self._mix(state.belief.mix, self._round(state.rounds, state.horizon, state.arms))
-        return (1 - mix) * p + mix * (self.plays / state.arms)
+        belief, round = state.belief, self._round(state.rounds, state.horizon, state.arms)
+        if where is None:
+            p = belief.probabilities
+            return p if self.mix is None else round.mixed(p, self._mix(belief.mix, round))
+        scores = self.aggregator.scores(belief.aggregator, self._rate(belief.learning_rate, round))
+        p, mix = project_on_available(round, scores, where), self._mix(belief.mix, round)
+        available = where.astype(p.dtype)
+        return (1 - mix) * p + mix * self.plays * available / total(available)
 
     def _advance(
         self,
         state: LearnerState,
-        played: Bool[Array, "arms *runs"],
+        played: Mask,
         losses: PerArm,
+        drawn_with: PerArm | None = None,
+        where: Mask | None = None,
         *,
         skip_idle: bool = False,
         fixed_steps: bool = False,
     ) -> LearnerState:
         """`update` without its checks, given which arms were played and the losses of all.
 
+        `drawn_with` holds the probabilities that the played arms had, if not the present ones.
         With `skip_idle`, a round that changes no score costs nothing, but derivatives are wrong.
         With `fixed_steps`, there is no loop, and a normaliser that has not converged leaves a NaN
         in the state, which no later round removes.
@@ -216,7 +236,8 @@ class INF(Brief):
         )
         next_round = self._round(state.rounds + 1, state.horizon, state.arms, fixed_steps)
         rate = self._rate(belief.learning_rate, round)
-        observed = jnp.ones_like(played) if self.estimator.sees_all else played
+        observed = (jnp.ones_like(played) if where is None else where) if self.sees_all else played
+        law = self._distribution(state, where if drawn_with is None else None)
         step = Step(
             round=round,
             rate=rate,
@@ -224,13 +245,16 @@ class INF(Brief):
             scores=self.aggregator.scores(belief.aggregator, rate),
             normalizer=belief.normalizer,
             probabilities=belief.probabilities,
-            law=self._distribution(state),
+            law=law if drawn_with is None else jnp.where(played, drawn_with, law),
             observed=observed,
             losses=jnp.where(observed, losses, 0),
         )
 
         def learn() -> Belief:
             estimate = self.estimator.estimate(step)
+            if where is not None:
+                own_loss = total(step.losses * step.law if self.sees_all else step.losses)
+                estimate = jnp.where(where, estimate, own_loss / self.plays)
             sums = self.aggregator.update(belief.aggregator, step, estimate)
             parts = (
                 end_kernel(sums) if fixed_steps else sums,
@@ -311,7 +335,7 @@ def _part(part: Any, kind: type) -> Any:
 
 def _single(state: LearnerState) -> LearnerState:
     if state.belief.probabilities.ndim != 1:
-        raise ValueError("This state holds several runs. Pick one, or use `jax.vmap`.")
+        raise ValueError(SEVERAL_RUNS)
     return state
 
 
@@ -339,27 +363,27 @@ _compiled_distribution = eqx.filter_jit(INF._distribution)
 
 
 @eqx.filter_jit
-def _sample(learner: INF, state: LearnerState, key: PRNGKeyArray) -> Array:
-    first, second = jax.random.bits(key, (2,), jnp.uint32)
-    distribution = learner._distribution(state)
-    arms = draw(distribution, learner.plays, (first, second))
-    arms = jnp.where(jnp.isnan(distribution[0]), -1, arms)
-    return arms[0] if learner.plays == 1 else jnp.sort(arms)
-
-
-@eqx.filter_jit
-def _update(learner: INF, state: LearnerState, arm: Any, loss: Array) -> tuple[LearnerState, Array]:
-    if arm is None:
-        played, losses, possible = jnp.ones(state.arms, bool), loss, True
-    else:
-        arm = jnp.clip(arm.astype(int), -1, state.arms).astype(jnp.int32)
-        played = indicator(arm.reshape(-1), state.arms)
-        losses = loss if arm.ndim == 0 else jnp.zeros(state.arms).at[arm].set(loss)
-        possible = jnp.sum(played & (learner._distribution(state) > 0)) == learner.plays
+def _update(
+    learner: INF,
+    state: LearnerState,
+    arm: Array,
+    loss: Array,
+    probability: Array | None,
+    where: Mask | None,
+) -> tuple[LearnerState, Array]:
+    played, possible = jnp.ones(state.arms, bool), True
+    if not learner.sees_all:
+        arm = arm.reshape(-1)
+        played = indicator(arm, state.arms)
+        loss, probability = jax.tree.map(
+            lambda x: by_arm(x.reshape(-1), arm, state.arms), (loss, probability)
+        )
+        law = learner._distribution(state, where) if probability is None else probability
+        drawable = (law > 0) & (True if where is None else where)
+        possible = jnp.sum(played & drawable) == learner.plays
     explored = explores(learner, is_mixed(learner, state))
-    state = learner._advance(state, played, losses)
-    finite = jnp.isfinite(loss).all()
-    return state, jnp.array([finite, possible, explored, has_no_nan(learner, state)])
+    state = learner._advance(state, played, loss, probability, where)
+    return state, jnp.array([possible, explored, has_no_nan(learner, state)])
 
 
 def is_mixed(learner: INF, state: LearnerState) -> Bool[Array, "*#runs"]:

@@ -41,6 +41,10 @@ class Round(Brief):
         """The most that one probability may be: 1 with several plays, and otherwise no limit."""
         return 1.0 if self.plays > 1 else None
 
+    def mixed(self, probabilities: PerArm, mix: PerRun) -> PerArm:
+        """The probabilities with a share `mix` of uniform play."""
+        return (1 - mix) * probabilities + mix * (self.plays / self.arms)
+
 
 class Step(Brief):
     r"""What happened in a round.
@@ -52,7 +56,8 @@ class Step(Brief):
         scores: $y$, of shape (arms,) like all below but the normaliser.
         normalizer: $\lambda$.
         probabilities: $p = \psi(y + \lambda)$, before the mix.
-        law: the probabilities $w$ after the mix, with which the arms were drawn.
+        law: the probabilities $w$ after the mix. Those of the arms played are as they were at the
+            draw, however late their losses come.
         observed: whether the learner saw each arm's loss.
         losses: those losses, and 0 for the other arms.
     """

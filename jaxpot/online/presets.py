@@ -76,14 +76,16 @@ def adahedge() -> INF:
     return INF(Exponential(), AdaHedgeRate(), estimator=FullInformation())
 
 
-def exp3(*, learning_rate: ScheduleLike | None = None) -> INF:
+def exp3(*, learning_rate: ScheduleLike | None = None, delay: int = 0) -> INF:
     r"""Exponential weights with bandit feedback, at the rate $\sqrt{\ln K / (K t)}$.
+
+    For losses that come `delay` rounds late, the rate is $\sqrt{\ln K / ((K + \text{delay}) t)}$.
 
     >>> learner = jp.bandits.exp3()
     >>> learner.update(learner.init(arms=2), arm=1, loss=1.0)
     LearnerState(rounds=1, probabilities=[0.6969, 0.3031])
     """
-    return INF(Exponential(), _given(learning_rate, Anytime(formula=_exp3_rate)))
+    return INF(Exponential(), _given(learning_rate, Anytime(formula=_exp3_rate, delay=delay)))
 
 
 def exp3_ix(*, learning_rate: ScheduleLike | None = None) -> INF:
@@ -108,19 +110,19 @@ def poly_inf(*, learning_rate: ScheduleLike | None = None) -> INF:
 
 
 def tsallis_inf(
-    *, reduced_variance: bool = False, learning_rate: ScheduleLike | None = None
+    *, reduced_variance: bool = False, learning_rate: ScheduleLike | None = None, delay: int = 0
 ) -> INF:
     r"""Tsallis-INF (Zimmert and Seldin 2021), for stochastic and adversarial losses alike.
 
-    The rate is $2 / \sqrt{t}$, or $4 / \sqrt{t}$ with the reduced-variance estimator.
+    The rate is $2 / \sqrt{t}$, or $4 / \sqrt{t}$ with the reduced-variance estimator. `delay`
+    lowers it for late feedback, as in `Anytime`.
 
     >>> learner = jp.bandits.tsallis_inf()
     >>> learner.update(learner.init(arms=2), arm=1, loss=1.0)
     LearnerState(rounds=1, probabilities=[0.8406, 0.1594])
     """
-    if reduced_variance:
-        return INF(Tsallis(0.5), _given(learning_rate, Anytime(4.0)), estimator=ReducedVariance())
-    return INF(Tsallis(0.5), _given(learning_rate, Anytime(2.0)))
+    rate = _given(learning_rate, Anytime(4.0 if reduced_variance else 2.0, delay=delay))
+    return INF(Tsallis(0.5), rate, estimator=ReducedVariance() if reduced_variance else None)
 
 
 def log_barrier(*, learning_rate: ScheduleLike | None = None) -> INF:

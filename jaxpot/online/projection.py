@@ -66,8 +66,17 @@ def project(round: Round, scores: PerArm, start: PerRun | None = None) -> tuple[
     return _warm_start(round, scores, start + jnp.zeros_like(scores[0]))
 
 
-def _cold_start(round: Round, scores: PerArm) -> tuple[PerArm, PerRun]:
-    options: dict[str, Any] = {"axis": 0, "floor": round.floor, "cap": round.cap}
+def project_on_available(round: Round, scores: PerArm, where: Bool[Array, "arms *runs"]) -> PerArm:
+    """The probabilities of the scores, with 0 outside `where`."""
+    has_choice = where.sum(0, keepdims=True) > round.plays
+    if round.plays == round.arms:
+        return where.astype(scores.dtype)
+    p = _cold_start(round, scores, where | ~has_choice)[0]
+    return jnp.where(has_choice, p, where.astype(p.dtype))
+
+
+def _cold_start(round: Round, scores: PerArm, where: Array | None = None) -> tuple[PerArm, PerRun]:
+    options: dict[str, Any] = {"axis": 0, "floor": round.floor, "cap": round.cap, "where": where}
     if round.plays > 1:
         options["total"] = round.plays
     p, normalizer = round.potential._with_normalizer(scores, **options)

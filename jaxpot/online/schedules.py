@@ -10,7 +10,7 @@ from jaxtyping import Array, ArrayLike
 from jaxpot._backend.barriers import fusion_barrier
 from jaxpot._errors import require
 from jaxpot.online.arms import PerArm, PerRun, Sum, greatest, least, total
-from jaxpot.online.inputs import as_floats
+from jaxpot.online.inputs import as_floats, checked_delay
 from jaxpot.online.parts import Round, Schedule, Step
 from jaxpot.online.projection import project
 from jaxpot.printing import brief
@@ -64,6 +64,9 @@ class _OfCount(BuiltInSchedule):
 class Anytime(BuiltInSchedule):
     r"""`scale * formula(arms, t)`, for the round $t$ from 1. The default formula is $1 / \sqrt{t}$.
 
+    If each loss comes `delay` rounds late, that many are outstanding in every round. They are then
+    added to $t$, divided by the number of arms $K$, which makes it $t (1 + \text{delay} / K)$.
+
     >>> learner = jp.bandits.INF(jp.Exponential(), jp.bandits.Anytime(2.0))
     >>> learner.update(learner.init(arms=2), arm=1, loss=1.0)
     LearnerState(rounds=1, probabilities=[0.9442, 0.05581])
@@ -71,9 +74,10 @@ class Anytime(BuiltInSchedule):
 
     scale: Any = eqx.field(default=1.0, converter=as_floats)
     formula: Callable[[int, Array], Array] | None = None
+    delay: int = eqx.field(default=0, static=True, kw_only=True, converter=checked_delay)
 
     def value(self, state: None, round: Round) -> PerRun:
-        t = round.t.astype(float)
+        t = round.t.astype(float) * (1 + self.delay / round.arms)
         return self.scale * (self.formula(round.arms, t) if self.formula else 1 / jnp.sqrt(t))
 
 

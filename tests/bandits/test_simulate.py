@@ -8,7 +8,8 @@ from jax.extend.random import threefry_2x32
 
 import jaxpot as jp
 from jaxpot import bandits
-from jaxpot.bandits import INF, Bernoulli, FullInformation, Replay, noise, simulate, simulation
+from jaxpot.bandits import INF, Bernoulli, FullInformation, Replay, simulate, simulation
+from jaxpot.online import noise
 
 KEY = jax.random.key(0)
 MEANS = np.array([0.6, 0.3, 0.5, 0.7])
@@ -114,6 +115,38 @@ def test_a_resumed_run_equals_an_unbroken_one(environment, tmp_path):
     second = simulate(learner, environment, 300, state=state)
     assert eqx.tree_equal(second.state, whole.state)
     assert second.checkpoints[0] == 203 and second.checkpoints[-1] == 500
+
+
+@pytest.mark.parametrize("plays", [1, 2])
+def test_regret_carries_over_to_other_means(plays):
+    uniform, other = INF(jp.Exponential(), 0.0, plays=plays), np.array([0.1, 0.9, 0.5, 0.2])
+    state, sums = simulate(uniform, Bernoulli(MEANS), 500, 40, key=KEY).state, 500 * MEANS
+    loaded = jax.tree.map(jnp.copy, state)
+    for means in other, MEANS:
+        result, sums = simulate(uniform, Bernoulli(means), 500, state=state), sums + 500 * means
+        expected = plays * sums.mean() - np.sort(sums)[:plays].sum()
+        np.testing.assert_allclose(result.regret[:, -1], expected, rtol=1e-5)
+        state = result.state
+    # A loaded state does not know its means, but its counts and its regret betray others.
+    assert np.isfinite(simulate(uniform, Bernoulli(MEANS), 500, state=loaded).regret).all()
+    with pytest.raises(ValueError, match="other means"):
+        simulate(uniform, Bernoulli([0.5, 0.5, 0.5, 0.5]), 500, state=loaded)
+
+
+@pytest.mark.parametrize(
+    ("learner", "environment", "message"),
+    [
+        (lambda x: INF(jp.Exponential(), x), lambda x: Bernoulli(MEANS), "bandit feedback"),
+        (lambda x: bandits.hedge(learning_rate=x), lambda x: Spiteful(4), "that reacts"),
+        (lambda x: bandits.hedge(), lambda x: Bernoulli(x * MEANS), "means of Bernoulli"),
+    ],
+)
+def test_a_derivative_that_would_be_biased_is_refused(learner, environment, message):
+    def regret(x):
+        return simulate(learner(x), environment(x), 10, key=KEY).regret.sum()
+
+    with pytest.raises(ValueError, match=message):
+        jax.eval_shape(jax.grad(jax.jit(regret)), 0.5)
 
 
 def test_runs_depend_on_the_key_alone(monkeypatch, capsys):
@@ -259,7 +292,9 @@ def exp3_on(environment, rounds=10, runs=1, **options):
         (lambda: resume(bandits.poly_inf(), horizon=510), "differs"),
         (lambda: resume(bandits.adahedge()), "other parts"),
         (lambda: resume(bandits.tsallis_inf(), Bernoulli([0, 1])), "shape"),
-        (lambda: resume(bandits.tsallis_inf(), Replay(np.ones((600, 4)))), "kind of environment"),
+        (lambda: resume(bandits.tsallis_inf(), delay=3), "`delay=0`"),
+        (lambda: exp3_on(Bernoulli(MEANS), delay=-1), "delay must be a whole number from 0"),
+        (lambda: exp3_on(Bernoulli(MEANS), 10, 1024, delay=10**7), "shorter delay"),
     ],
 )
 def test_mistakes_are_named(mistake, message):

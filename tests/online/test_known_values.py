@@ -1,6 +1,7 @@
 """Single steps against values worked out in high precision."""
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -113,3 +114,36 @@ def test_hybrid_psi_undoes_its_inverse(weight):
     p, slope = potential.psi_and_slope(potential.inverse(x))
     np.testing.assert_allclose(p, x, rtol=1e-12)
     np.testing.assert_allclose(slope, 1 / (x**-1.5 / 4 + weight / (1 - x)), rtol=1e-5)
+
+
+def test_late_losses_are_weighted_by_the_probability_at_the_draw():
+    learner = bandits.exp3(learning_rate=0.5)
+    state = learner.update(learner.init(2), 0, 1.0, 0.5)
+    late, present = learner.update(state, 1, 1.0, 0.5), learner.update(state, 1, 1.0)
+    np.testing.assert_allclose(learner.probabilities(late), [0.5, 0.5], atol=1e-6)
+    np.testing.assert_allclose(learner.probabilities(present), [0.42, 0.58], atol=0.005)
+    for probability in 0.0, 1.1, np.nan:
+        with pytest.raises(ValueError, match="`probability` must be above 0"):
+            learner.update(state, 1, 1.0, probability)
+
+
+def test_a_rate_for_late_feedback():
+    learner = bandits.exp3(delay=6)
+    state = learner.update(learner.init(2), 0, 1.0)
+    odds = np.exp(-2 * np.sqrt(np.log(2) / (8 * 2)))
+    np.testing.assert_allclose(learner.probabilities(state)[0], odds / (1 + odds), rtol=1e-5)
+
+
+def test_an_unavailable_arm_is_not_played_and_is_charged_the_learner_s_loss():
+    learner, where = bandits.INF(jp.Exponential(), 1.0, mix=0.2), np.array([True, True, False])
+    state = learner.update(learner.init(3), 0, 0.5, where=where)
+    weights = np.exp([-1, 0, -0.5])
+    expected = 0.8 * weights / weights.sum() + 0.2 / 3
+    np.testing.assert_allclose(learner.probabilities(state), expected, rtol=1e-5)
+    expected = [*0.8 * weights[:2] / weights[:2].sum() + 0.1, 0]
+    np.testing.assert_allclose(learner.probabilities(state, where=where), expected, rtol=1e-5)
+    assert learner.sample(state, jax.random.key(0), where=~where) == 2
+    with pytest.raises(ValueError, match="no available arm"):
+        learner.probabilities(state, where=np.zeros(3, bool))
+    with pytest.raises(ValueError, match="each of probability above 0"):
+        learner.update(state, 2, 0.5, 0.5, where=where)
