@@ -145,9 +145,9 @@ def test_a_traced_value_may_hide_in_a_learner_s_closure():
             def sample(self, state, key):
                 return jax.random.bernoulli(key, share).astype(int)
 
-        return simulate(Mixture(0), Bernoulli([0, 1]), 400, key=KEY).regret[0, -1]
+        return simulate(Mixture(0), Bernoulli([0, 1]), 400, 40, key=KEY).regret[:, -1].mean()
 
-    np.testing.assert_allclose(jax.vmap(regret)(jnp.array([0.0, 0.5])), [0, 200], rtol=0.15)
+    np.testing.assert_allclose(jax.vmap(regret)(jnp.array([0.0, 0.5])), [0, 200], rtol=0.03)
 
 
 class Unnormalised(Scribe):
