@@ -1,4 +1,4 @@
-"""What the simulator's options cost: a learner of one's own, a delay, and an outer transformation."""
+"""What the simulator's options cost: a learner of one's own, a delay, an outer `jit` or `vmap`."""
 
 import functools
 
