@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from jaxpot._backend.barriers import fusion_barrier
 from jaxpot.online.arms import Mask
 
 T = TypeVar("T")
@@ -90,10 +91,10 @@ class Queue(NamedTuple):
         def write(slots: Array, x: Array) -> Array:
             return lax.dynamic_update_index_in_dim(slots, x, slot, 0, allow_negative_indices=False)
 
-        return self._replace(slots=jax.tree.map(write, self.slots, feedback))
+        return self._replace(slots=jax.tree.map(write, self.slots, fusion_barrier(feedback)))
 
     def _read(self, slot: Array) -> Feedback:
         def read(slots: Array) -> Array:
             return lax.dynamic_index_in_dim(slots, slot, 0, False, allow_negative_indices=False)
 
-        return jax.tree.map(read, self.slots)
+        return fusion_barrier(jax.tree.map(read, self.slots))
