@@ -72,9 +72,12 @@ def batch_tiling(loops: int, entries: int, devices: int, threads: int) -> Tiling
 
 @functools.cache
 def jit_with_wide_vectors(function: Callable[..., T]) -> Callable[..., T]:
-    """`eqx.filter_jit`, for an outermost call: no other may have compiler options."""
+    """`eqx.filter_jit`, for an outermost call: no other may have compiler options.
+
+    It reuses the memory of every argument but the first.
+    """
     options: Any = {"compiler_options": _accepted(_WIDE_VECTORS)}
-    return eqx.filter_jit(function, **options)
+    return eqx.filter_jit(function, donate="all-except-first", **options)
 
 
 def _accepted(options: dict[str, Any]) -> dict[str, Any]:

@@ -26,6 +26,9 @@ _SELF_CONTAINED = _ARITHMETIC | frozenset(
 )
 _DTYPES = "bool", "int32", "int64", "uint32", "float32", "float64"
 
+# XLA does not make one kernel of a loop that holds an array of 2^17 bytes or more.
+_LARGEST_ARRAY = 2**15
+
 
 def in_one_kernel(loop: Callable[[], T]) -> T:
     """`loop()`, as one kernel if its operations allow. Derivatives go the usual way.
@@ -48,6 +51,13 @@ def in_one_kernel(loop: Callable[[], T]) -> T:
         return opaque(marked)[0]
 
     return with_derivatives_of(traced, fused)
+
+
+def rows_that_fit(tree: Any) -> int:
+    """How long the first axis of these arrays may be, in a loop that is to be one kernel."""
+    return min(
+        _LARGEST_ARRAY * len(x) // (x.size * x.dtype.itemsize) for x in jax.tree.leaves(tree)
+    )
 
 
 def is_arithmetic(function: Callable[[], Any]) -> bool:

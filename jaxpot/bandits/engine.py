@@ -116,7 +116,19 @@ def _tile_by_tile(
         ragged=options.ragged,
         traced=options.traced,
     )
-    return lax.map(lambda tile: play_tile(problem, tile, lengths), tiles)
+
+    # In place, since a long queue would otherwise be allocated twice.
+    def replace_one(runs: Runs, index: Array) -> tuple[Runs, tuple[Array, Log | None]]:
+        tile = jax.tree.map(
+            lambda x: lax.dynamic_index_in_dim(x, index, 0, False), replace(tiles, runs=runs)
+        )
+        played, regret, log = play_tile(problem, tile, lengths)
+        return jax.tree.map(
+            lambda x, new: lax.dynamic_update_index_in_dim(x, new, index, 0), runs, played
+        ), (regret, log)
+
+    runs, (regret, log) = lax.scan(replace_one, tiles.runs, jnp.arange(len(tiles.key)))
+    return runs, regret, log
 
 
 def _all_at_once(

@@ -1,17 +1,17 @@
 """What a learner is told of a round, and the queue in which that waits when it comes late."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxpot._backend.barriers import fusion_barrier
 from jaxpot.online.arms import Mask
 
-T = TypeVar("T")
+# A slot of the queue for each run, or -1 for none.
+Cursor = Int[Array, "*runs"]
 
 
 class Feedback(NamedTuple):
@@ -39,62 +39,86 @@ class Queue(NamedTuple):
 
     Attributes:
         slots: a `Feedback` whose arrays have a first axis of slots.
-        first: for the slot of each coming round, the start of its list, or -1.
-        following: for each slot, the next in its list, or -1.
+        links: for each slot, the next in its list. Then for the slot of each coming round, the
+            start of its list.
     """
 
     slots: Feedback
-    first: Int[Array, " slots"] | None
-    following: Int[Array, " slots"] | None
+    links: Int[Array, "2*slots *runs"] | None
 
     @classmethod
     def empty(cls, like: Feedback, delay: int, drawn: bool) -> "Queue":
-        # Ones make valid feedback, so that a GPU can learn from an empty slot and drop the result.
+        # Ones make valid feedback, so that a run can learn from an empty slot and drop the result.
         slots = jax.tree.map(lambda x: jnp.ones((delay + 1, *x.shape), x.dtype), like)
-        lists = jnp.full(delay + 1, -1, jnp.int32) if drawn else None
-        return cls(slots, lists, lists)
+        return cls(slots, jnp.full(2 * (delay + 1), -1, jnp.int32) if drawn else None)
+
+    @property
+    def size(self) -> int:
+        return len(self.slots.arms)
 
     def exchange(self, feedback: Feedback, t: Array) -> tuple["Queue", Feedback]:
         """With a fixed delay: store round t's feedback, and return the oldest, which is due."""
-        # Reading after the write lets XLA update the slots in place.
-        queue = self._stored(feedback, self._slot(t))
-        return queue, queue._read(self._slot(t + 1))
 
-    def deliver(
-        self,
-        feedback: Feedback,
-        t: Array,
-        delay: Array,
-        learn: Callable[[T, Feedback, Array], T],
-        belief: T,
-    ) -> tuple["Queue", T]:
-        """With drawn delays, in one run: store round t's feedback, and learn all that is due.
-
-        `learn` is also given the round that the feedback is of.
-        """
-        assert self.first is not None and self.following is not None
-        now = self._slot(t)
-        due, queue = self._slot(now + delay), self._stored(feedback, now)
-        following, first = self.following.at[now].set(self.first[due]), self.first.at[due].set(now)
-
-        def learn_next(carry: tuple[T, Array]) -> tuple[T, Array]:
-            belief, slot = carry
-            return learn(belief, queue._read(slot), t - self._slot(now - slot)), following[slot]
-
-        belief, end = lax.while_loop(lambda carry: carry[1] >= 0, learn_next, (belief, first[now]))
-        return Queue(queue.slots, first.at[now].set(end), following), belief
-
-    def _slot(self, t: Array) -> Array:
-        return t % len(self.slots.arms)
-
-    def _stored(self, feedback: Feedback, slot: Array) -> "Queue":
         def write(slots: Array, x: Array) -> Array:
-            return lax.dynamic_update_index_in_dim(slots, x, slot, 0, allow_negative_indices=False)
+            return lax.dynamic_update_index_in_dim(slots, x, now, 0, allow_negative_indices=False)
 
-        return self._replace(slots=jax.tree.map(write, self.slots, fusion_barrier(feedback)))
-
-    def _read(self, slot: Array) -> Feedback:
         def read(slots: Array) -> Array:
-            return lax.dynamic_index_in_dim(slots, slot, 0, False, allow_negative_indices=False)
+            return lax.dynamic_index_in_dim(slots, oldest, 0, False, allow_negative_indices=False)
 
-        return fusion_barrier(jax.tree.map(read, self.slots))
+        now, oldest = t % self.size, (t + 1) % self.size
+        # Reading after the write lets XLA update the slots in place.
+        slots = jax.tree.map(write, self.slots, fusion_barrier(feedback))
+        return Queue(slots, None), fusion_barrier(jax.tree.map(read, slots))
+
+    def window(self, t: Array, size: int) -> "Queue":
+        """With a fixed delay: a shorter queue that serves for `size - 1` rounds from round t."""
+        rows = self._rows_of_window(t, size)
+        return jax.tree.map(lambda x: x.at[rows].get(mode="promise_in_bounds"), self)
+
+    def with_window(self, window: "Queue", t: Array) -> "Queue":
+        """Put back the `window` that was taken in round t."""
+        rows = self._rows_of_window(t, window.size)
+        return jax.tree.map(lambda x, part: x.at[rows].set(part, unique_indices=True), self, window)
+
+    def _rows_of_window(self, t: Array, size: int) -> Int[Array, " size"]:
+        return (t % self.size + (jnp.arange(size, dtype=t.dtype) - t) % size) % self.size
+
+    def push(
+        self, feedback: Feedback, t: Array, delay: Array, active: Bool[Array, "*runs"]
+    ) -> tuple["Queue", Cursor]:
+        """With drawn delays: store the feedback of the `active` runs, and return what is due."""
+        assert self.links is not None
+        now = t % self.size
+        heads = self.size + jnp.stack([(now + delay) % self.size, now])
+        displaced, due = fusion_barrier(_take(self.links, heads))
+        # One write that depends on the read lets XLA update the links in place.
+        places = jnp.concatenate([now[None], heads])
+        links = jnp.stack([displaced, jnp.where(delay > 0, now, -1), jnp.full_like(now, -1)])
+        slots = jax.tree.map(
+            lambda slots, x: _put(slots, now[None], x[None], active), self.slots, feedback
+        )
+        return Queue(slots, _put(self.links, places, links, active)), jnp.where(delay > 0, due, now)
+
+    def read(self, cursor: Cursor, t: Array) -> tuple[Feedback, Array, Cursor]:
+        """In round t: the feedback at the cursor, the round that it is of, and the next cursor."""
+        slot = jnp.maximum(cursor, 0)
+        slots, following = fusion_barrier(jax.tree.map(lambda x: _take(x, slot[None])[0], self))
+        return slots, t - (t - slot) % self.size, jnp.where(cursor < 0, -1, following)
+
+
+def _flat(x: Array, rows: Int[Array, "rows *runs"]) -> tuple[Array, Array]:
+    """`x`, reshaped so that one index finds each run's own rows, and that index."""
+    if rows.ndim == 1:
+        return x, rows
+    row = jnp.arange(x[0].size, dtype=rows.dtype).reshape(1, *x.shape[1:])
+    return x.reshape(-1), jnp.expand_dims(rows, range(1, x.ndim - 1)) * row.size + row
+
+
+def _take(x: Array, rows: Int[Array, "rows *runs"]) -> Array:
+    flat, index = _flat(x, rows)
+    return flat.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def _put(x: Array, rows: Int[Array, "rows *runs"], values: Array, active: Array) -> Array:
+    flat, index = _flat(x, jnp.where(active[None], rows, -1))
+    return flat.at[index].set(values, mode="drop", wrap_negative_indices=False).reshape(x.shape)

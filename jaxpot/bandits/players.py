@@ -123,7 +123,7 @@ class InfPlayer(Player):
         self, belief: Belief, updates: Array, feedback: Feedback, losses: PerArm | None, seed: Words
     ) -> Belief:
         def advance(state: LearnerState, *seen: Any) -> Belief:
-            return self.learner._advance(state, *seen, **self.options).belief
+            return self.belief_of(self.learner._advance(state, *seen, **self.options))
 
         played, drawn_with = indicator(feedback.arms, self.arms), None
         if feedback.probabilities is not None and (losses is None or feedback.where is not None):
@@ -151,6 +151,7 @@ class InfPlayer(Player):
 
     def unconverged(self) -> Callable[[Belief], Bool[Array, " leaves"]] | None:
         def has_nan(belief: Belief) -> Bool[Array, " leaves"]:
+            belief = self.state_of(belief, jnp.int32(0)).belief
             # A schedule may solve for a normaliser of its own.
             solved = jax.tree.leaves((belief.normalizer, belief.learning_rate, belief.mix))
             return jnp.stack([jnp.isnan(leaf).any() for leaf in solved])
@@ -162,9 +163,19 @@ class InfPlayer(Player):
         def of_belief(belief: Belief, *rest: Any) -> Any:
             return function(self.state_of(belief, updates), *rest)
 
-        if self.learner._broadcasts or belief.probabilities.ndim == 1:
+        if self.learner._broadcasts or self.state_of(belief, updates).belief.normalizer.ndim == 0:
             return of_belief(belief, *rest)
         return jax.vmap(of_belief, in_axes=-1, out_axes=-1)(belief, *rest)
+
+
+class CountingInfPlayer(InfPlayer):
+    """With drawn delays each run has its own number of updates, which joins its belief."""
+
+    def belief_of(self, state: LearnerState) -> Any:
+        return state.belief, state.rounds
+
+    def state_of(self, belief: Any, updates: Array) -> LearnerState:
+        return super().state_of(*belief)
 
 
 class BaselinePlayer(Player):
@@ -257,7 +268,6 @@ def _type_of(x: Any) -> str:
 def player_for(
     learner: Learner, arms: int, horizon: Any, drawn_delays: bool, **options: bool
 ) -> Player:
-    # With drawn delays, the runs of an INF do not share the number of their updates.
-    if isinstance(learner, INF) and not drawn_delays:
-        return InfPlayer(learner, arms, horizon, **options)
+    if isinstance(learner, INF):
+        return (CountingInfPlayer if drawn_delays else InfPlayer)(learner, arms, horizon, **options)
     return (BaselinePlayer if isinstance(learner, Baseline) else PublicPlayer)(learner, arms)

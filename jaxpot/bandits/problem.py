@@ -49,7 +49,7 @@ class Problem(NamedTuple):
     @property
     def takes_runs(self) -> bool:
         """Whether a round can be played for a vector of runs without `vmap`."""
-        return self.player().takes_runs and not self.rules.drawn_delays
+        return self.player().takes_runs
 
     def updates(self, rounds: Array) -> Array:
         """How many losses a learner has been given after these rounds, if the delay is fixed."""

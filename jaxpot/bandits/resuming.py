@@ -49,10 +49,8 @@ def check_fit(
         raise ValueError("`state` comes from a learner with other parts than this one.")
     delay, drawn = 0, False
     if isinstance(state, DelayedState):
-        delay, drawn = (
-            state.queue.slots.arms.shape[len(shape) - 1] - 1,
-            state.queue.first is not None,
-        )
+        delay = state.queue.slots.arms.shape[len(shape) - 1] - 1
+        drawn = state.queue.links is not None
     if (delay, drawn) != (rules.delay, rules.drawn_delays):
         kind = "drawn delays" if drawn else "a fixed delay"
         raise ValueError(f"`state` comes from a simulation with {kind} and `delay={delay}`.")

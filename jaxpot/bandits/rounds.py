@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Int
+from jaxtyping import Array, Bool, Int
 
 from jaxpot._backend.barriers import fusion_barrier
 from jaxpot._backend.first_axis import first_axis_index
@@ -16,7 +16,7 @@ from jaxpot._backend.gpu_kernels import end_kernel
 from jaxpot._backend.short_axes import UNROLL
 from jaxpot.bandits.environments import Oblivious, Source, tosses_coins
 from jaxpot.bandits.faults import DELAY_OUT_OF_RANGE, LOSS_NOT_FINITE, Faults, unless
-from jaxpot.bandits.feedback import Feedback, Queue
+from jaxpot.bandits.feedback import Cursor, Feedback, Queue
 from jaxpot.bandits.problem import Log, Problem, Runs, Tile
 from jaxpot.bandits.regret import Comparator, gaps_of, regret_of_round
 from jaxpot.bandits.scenes import Scene, Stream, losses_of, scene_of
@@ -44,8 +44,34 @@ class Game:
     def play(self, runs: Runs, rounds: Array) -> tuple[Runs, Log]:
         """Play one round, given how many were played before it."""
         runs, scene, feedback, losses, log = self.act(runs, rounds)
-        belief, queue = self._learn(runs, rounds, scene, feedback, losses)
+        if scene.delay is None:
+            belief, queue = self._learn(runs, rounds, feedback, losses)
+            return dataclasses.replace(runs, belief=belief, queue=queue), log
+        t = jnp.full_like(runs.faults, rounds + 1)
+        queue, cursor = self._push(runs, scene, feedback, t, t > 0)
+        belief, _ = lax.while_loop(
+            lambda carry: (carry[1] >= 0).any(),
+            lambda carry: self._learn_next(*carry, queue, t),
+            (runs.belief, cursor),
+        )
         return dataclasses.replace(runs, belief=belief, queue=queue), log
+
+    def step(
+        self, runs: Runs, rounds: Array, cursor: Cursor, end: Array
+    ) -> tuple[Runs, Array, Cursor]:
+        """With drawn delays: each run plays a round if nothing is due, and then learns one loss.
+
+        So each run counts its own `rounds`, up to `end`, and none waits while another learns.
+        """
+        ready = (cursor < 0) & (rounds < end)
+        played, scene, feedback, _, _ = self.act(runs, rounds)
+        queue, due = self._push(runs, scene, feedback, rounds + 1, ready)
+        rounds = jnp.where(ready, rounds + 1, rounds)
+        belief, cursor = self._learn_next(runs.belief, jnp.where(ready, due, cursor), queue, rounds)
+        rest = _select(
+            ready, *(dataclasses.replace(x, belief=None, queue=None) for x in (played, runs))
+        )
+        return dataclasses.replace(rest, belief=belief, queue=queue), rounds, cursor
 
     def act(self, runs: Runs, rounds: Array) -> tuple[Runs, Scene, Feedback, PerArm, Log]:
         """All of a round but the learning. The losses returned are those of every arm."""
@@ -72,7 +98,7 @@ class Game:
         if self.source is None:
             faults |= unless((jnp.isfinite(losses) & jnp.isfinite(means)).all(0), LOSS_NOT_FINITE)
             outcome = (chosen[0], suffered[0]) if plays == 1 else (chosen, suffered)
-            reaction = self._each_run(self.environment.update)(reaction, *outcome)
+            reaction = self._each_run(self.environment.update, reaction, *outcome)
         if self.learner.needs_unit_losses and not tosses_coins(self.environment):
             faults |= unless(((seen >= 0) & (seen <= 1)).all(0), OUTSIDE_UNIT_RANGE)
         if self.gaps is None:
@@ -96,14 +122,17 @@ class Game:
     def _weighs(self) -> bool:
         return self.player.needs("probability") and not self.learner.sees_all
 
-    def _each_run(self, function: Callable) -> Callable:
-        return jax.vmap(function, in_axes=-1, out_axes=-1) if self.key.ndim > 1 else function
+    def _each_run(self, function: Callable, *arguments: Any) -> Any:
+        """Call a function of one run. A scalar argument is the same for all runs."""
+        if self.key.ndim == 1:
+            return function(*arguments)
+        axes = jax.tree.map(lambda x: -1 if x.ndim else None, arguments)
+        return jax.vmap(function, axes, -1)(*arguments)
 
     def _scene(self, state: Any, t: Array) -> Scene:
         if self.source is not None:
             return Scene()
-        one_run = functools.partial(scene_of, self.environment)
-        return self._each_run(lambda state, key: one_run(state, t, key))(state, self.key)
+        return self._each_run(functools.partial(scene_of, self.environment), state, t, self.key)
 
     def _faults_of_scene(self, scene: Scene) -> Faults:
         faults: Any = 0
@@ -137,9 +166,7 @@ class Game:
         """The losses, which are right for the arms that the learner sees, and all means."""
         if self.source is None:
             one_run = functools.partial(losses_of, self.environment)
-            return self._each_run(lambda state, key, scene: one_run(state, t, key, scene))(
-                state, self.key, scene
-            )
+            return self._each_run(one_run, state, t, self.key, scene)
         sees_all, plays = self.learner.sees_all, self.learner.plays
         # Where only one loss is ever seen, all arms can share one random word.
         words = self.environment.arms if sees_all or plays > 1 else 1
@@ -151,9 +178,9 @@ class Game:
         )
 
     def _learn(
-        self, runs: Runs, rounds: Array, scene: Scene, feedback: Feedback, losses: PerArm
+        self, runs: Runs, rounds: Array, feedback: Feedback, losses: PerArm
     ) -> tuple[Any, Queue | None]:
-        """The belief after all the feedback that is due at the end of this round."""
+        """With a fixed delay: the belief after the feedback that is due at this round's end."""
         t, delay, updates = rounds + 1, self.rules.delay, self.problem.updates(rounds)
 
         def learn(belief: Any, feedback: Feedback, origin: Array, losses: Any = None) -> Any:
@@ -162,20 +189,29 @@ class Game:
 
         if runs.queue is None:
             return learn(runs.belief, feedback, t, losses), None
-        if scene.delay is not None:
-            drawn = jnp.clip(scene.delay, 0, delay)
-            queue, belief = runs.queue.deliver(feedback, t, drawn, learn, runs.belief)
-            return belief, queue
         queue, due = runs.queue.exchange(feedback, t)
         if self.fixed_steps:
             # A GPU would wait for the host at a branch.
-            learnt = learn(runs.belief, due, t - delay)
-            return jax.tree.map(
-                functools.partial(lax.select, t > delay), learnt, runs.belief
-            ), queue
-        return lax.cond(
-            t > delay, lambda x: learn(x, due, t - delay), lambda x: x, runs.belief
-        ), queue
+            return _select(t > delay, learn(runs.belief, due, t - delay), runs.belief), queue
+        belief = lax.cond(t > delay, lambda x: learn(x, due, t - delay), lambda x: x, runs.belief)
+        return belief, queue
+
+    def _push(
+        self, runs: Runs, scene: Scene, feedback: Feedback, t: Array, active: Array
+    ) -> tuple[Queue, Cursor]:
+        assert runs.queue is not None and scene.delay is not None
+        return runs.queue.push(feedback, t, jnp.clip(scene.delay, 0, self.rules.delay), active)
+
+    def _learn_next(
+        self, belief: Any, cursor: Cursor, queue: Queue, t: Array
+    ) -> tuple[Any, Cursor]:
+        feedback, origin, following = queue.read(cursor, t)
+        learnt = self.player.learn(belief, t, feedback, None, Stream.UPDATE.seed(self.key, origin))
+        return _select(cursor >= 0, learnt, belief), following
+
+
+def _select(chosen: Bool[Array, "*#runs"], new: Any, old: Any) -> Any:
+    return jax.tree.map(lambda a, b: lax.select(jnp.broadcast_to(chosen, a.shape), a, b), new, old)
 
 
 def _losses_of_chosen(

@@ -132,10 +132,9 @@ def join(
 
     def assemble(problem: Problem, stacks: list[Tile], reports: list, shared: tuple) -> tuple:
         places, steps, checkpoints = shared
-        tiles = joined(stacks, 0)
-        runs, keys = jax.tree.map(from_tiles, (tiles.runs, tiles.key))
+        runs, keys = joined([jax.tree.map(from_tiles, (x.runs, x.key)) for x in stacks], 0)
         regret, log = jax.tree.map(from_tiles, joined([joined(call, 0) for call in reports], 1))
-        rounds, regret = tiles.rounds[0], regret[:, places]
+        rounds, regret = stacks[0].rounds[0], regret[:, places]
         state = _state_of(problem, runs, rounds, keys)
         faults = runs.faults | unless(jnp.isfinite(regret).all(1), NOT_FINITE)
         faults |= jax.vmap(lambda state: problem.player().faults_at_end(state.learner))(state)

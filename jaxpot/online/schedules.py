@@ -1,9 +1,11 @@
 """Learning rates and mixes."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, ClassVar, final
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
@@ -32,6 +34,11 @@ def as_schedule(schedule: ScheduleLike, name: str, most: float = jnp.inf) -> Sch
     return _Constant(require(value, valid, f"`{name}` must be a finite number from 0 to {most}."))
 
 
+def _of_each_run(function: Callable[[Array], Any], t: Array) -> PerRun:
+    """A user's function of one round. With drawn delays, each run is in a round of its own."""
+    return jax.vmap(function)(t) if jnp.ndim(t) else function(t)
+
+
 class BuiltInSchedule(Schedule):
     """One that takes axes of runs, and whose state an estimate of 0 leaves as it is."""
 
@@ -54,7 +61,7 @@ class _OfCount(BuiltInSchedule):
     function: Callable
 
     def value(self, state: None, round: Round) -> PerRun:
-        return self.function(round.t - 1)
+        return _of_each_run(self.function, round.t - 1)
 
     def __repr__(self) -> str:
         return brief(self.function)
@@ -78,7 +85,9 @@ class Anytime(BuiltInSchedule):
 
     def value(self, state: None, round: Round) -> PerRun:
         t = round.t.astype(float) * (1 + self.delay / round.arms)
-        return self.scale * (self.formula(round.arms, t) if self.formula else 1 / jnp.sqrt(t))
+        if self.formula is None:
+            return self.scale * (1 / jnp.sqrt(t))
+        return self.scale * _of_each_run(functools.partial(self.formula, round.arms), t)
 
 
 @final
