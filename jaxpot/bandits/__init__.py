@@ -10,7 +10,7 @@ from jaxpot.bandits.environments import (
 from jaxpot.bandits.results import Simulation, SimulationState
 from jaxpot.bandits.simulation import simulate
 from jaxpot.online.aggregators import FTRL, OMD
-from jaxpot.online.baselines import ucb
+from jaxpot.online.confidence import kl_ucb, ucb
 from jaxpot.online.estimators import (
     FullInformation,
     ImplicitExploration,
@@ -34,6 +34,7 @@ from jaxpot.online.presets import (
 )
 from jaxpot.online.schedules import AdaHedgeRate, Anytime, ScaleFreeMix, ScaleFreeRate, Tuned
 from jaxpot.online.semibandit import SemiBanditHybrid
+from jaxpot.online.thompson import thompson
 
 __all__ = [
     "AdaHedgeRate",
@@ -68,11 +69,13 @@ __all__ = [
     "exp3_ix",
     "hedge",
     "hybrid",
+    "kl_ucb",
     "log_barrier",
     "osmd",
     "poly_inf",
     "putta_agrawal",
     "simulate",
+    "thompson",
     "tsallis_inf",
     "ucb",
 ]

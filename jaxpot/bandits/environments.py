@@ -18,6 +18,7 @@ from jaxpot._backend.barriers import fusion_barrier
 from jaxpot._errors import Requirement, require
 from jaxpot.online.arms import PerArm
 from jaxpot.online.inputs import as_floats
+from jaxpot.online.noise import coin
 from jaxpot.printing import Brief
 
 # The problem instance of each run, or None if there is only one.
@@ -136,12 +137,6 @@ def _by_run(table: Array, instances: Instances, run_axes: int) -> Float[Array, "
     return table.reshape(-1, table.shape[-1])[instances].T
 
 
-def _coin(means: PerArm, bits: Array) -> PerArm:
-    uniform = (bits >> 1).astype(jnp.int32).astype(means.dtype) * 2.0**-31
-    # In float32 that may round up to 1.
-    return (jnp.where(uniform < 1, uniform, 0.5) < means).astype(means.dtype)
-
-
 @final
 class Bernoulli(Oblivious):
     """Each loss is 1 with probability `means`, of shape (*instances, arms), and otherwise 0.
@@ -164,7 +159,7 @@ class Bernoulli(Oblivious):
 
     def _source(self, instances: Instances, run_axes: int) -> Source:
         means = _by_run(self.means, instances, run_axes)
-        return lambda t, bits: (_coin(means, bits), means)
+        return lambda t, bits: (coin(means, bits), means)
 
 
 @final
@@ -237,7 +232,7 @@ class ConstrainedAdversary(Oblivious):
             started = (t >= start for start in _PHASE_STARTS[1:].tolist())
             odd = fusion_barrier(functools.reduce(jnp.logical_xor, started))
             means = gaps + jnp.where(odd, room, 0)
-            return _coin(means, bits), means
+            return coin(means, bits), means
 
         return draw
 

@@ -179,7 +179,7 @@ class CountingInfPlayer(InfPlayer):
 
 
 class BaselinePlayer(Player):
-    learner: Any
+    learner: Baseline
 
     def needs(self, part: str) -> bool:
         return False
@@ -193,8 +193,10 @@ class BaselinePlayer(Player):
     def learn(
         self, belief: Any, updates: Array, feedback: Feedback, losses: PerArm | None, seed: Words
     ) -> Any:
-        played = indicator(feedback.arms, self.arms)
-        return self.learner._advance(belief, played, self._losses_by_arm(feedback, losses), seed)
+        return self.learner._advance(belief, feedback.arms, feedback.losses, seed)
+
+    def faults_at_end(self, state: Any) -> Faults:
+        return unless(state.has_no_nan(), NOT_FINITE)
 
     def may_fuse(self, belief: Any, updates: Array) -> bool:
         return True

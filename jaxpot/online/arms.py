@@ -7,8 +7,11 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
+from jaxpot._backend.barriers import fusion_barrier
 from jaxpot._backend.first_axis import first_axis_index, reduce_first_axis, vectorised
 from jaxpot._backend.short_axes import UNROLL
+from jaxpot.online import noise
+from jaxpot.simplex.draws import Words
 
 PerArm = Float[Array, "arms *runs"]
 PerRun = Float[Array, "*runs"]
@@ -25,6 +28,14 @@ def greatest(x: PerArm) -> PerRun:
 
 def least(x: PerArm) -> PerRun:
     return reduce_first_axis(x, "min")
+
+
+def argmax_at_random(x: PerArm, seed: Words) -> Int[Array, "*runs"]:
+    """The arm of the greatest entry. Among equal ones, it is the last in a random order."""
+    ranks = noise.shuffled(first_axis_index(x.shape), seed)
+    last = greatest(jnp.where(x == greatest(x)[None], ranks, -(2**31)))
+    # With a NaN there may be no greatest entry.
+    return fusion_barrier(jnp.clip(noise.unshuffled(last[None], seed)[0], 0, len(x) - 1))
 
 
 def indicator(played: Int[Array, "plays *runs"], arms: int) -> Mask:

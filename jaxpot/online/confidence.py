@@ -1,0 +1,99 @@
+"""UCB and KL-UCB, which play the arm whose mean reward has the highest upper confidence bound."""
+
+import abc
+from typing import final
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array
+
+from jaxpot._backend.barriers import fusion_barrier
+from jaxpot._backend.short_axes import larger, smaller
+from jaxpot.online.arms import Mask, PerArm, PerRun, greatest, total
+from jaxpot.online.baselines import Baseline, Tally, available
+from jaxpot.simplex.draws import Words
+
+
+class Optimist(Baseline):
+    """Plays an arm with no loss yet if there is one, and otherwise the highest bound."""
+
+    @abc.abstractmethod
+    def _bounds(self, state: Tally, pulls: PerArm, log_t: PerRun) -> PerArm:
+        """A finite, increasing function of the bounds, for the arms that have been pulled."""
+
+    def _scores(self, state: Tally, seed: Words | None = None) -> PerArm:
+        log_t = fusion_barrier(jnp.log(state.updates.astype(float) + 1))[None]
+        bounds = self._bounds(state, state.pulls.astype(float), log_t)
+        return jnp.where(state.pulls > 0, bounds, jnp.inf)
+
+    def _distribution(self, state: Tally, where: Mask | None) -> PerArm:
+        scores = available(self._scores(state), where)
+        best = (scores == greatest(scores)[None]).astype(float)
+        return best / total(best)[None]
+
+
+@final
+class UCB(Optimist):
+    """See `ucb`."""
+
+    def _bounds(self, state: Tally, pulls: PerArm, log_t: PerRun) -> PerArm:
+        root = lax.rsqrt(pulls)
+        return root * (fusion_barrier(jnp.sqrt(2 * log_t)) - root * state.losses.value)
+
+
+@final
+class KLUCB(Optimist):
+    """See `kl_ucb`."""
+
+    def _bounds(self, state: Tally, pulls: PerArm, log_t: PerRun) -> PerArm:
+        return highest_odds(state.rewards(), state.losses.value, log_t)
+
+
+def highest_odds(rewards: Array, losses: Array, level: Array | float) -> Array:
+    """q / (1 - q) for the largest q with n kl(r, q) <= level, given the sums n r and n (1 - r).
+
+    The odds keep the digits of q near both 0 and 1. They stop growing at 1 - q of about 1e-26.
+    """
+    # In x = ln((1 - r) / (1 - q)), with e = 1 - exp(-x) and the odds o of r, the equation is
+    # x - o ln(1 + e / o) = level / losses. Its left side goes smoothly from x^2 / 2r to x.
+    rewards, losses = larger(rewards, 1e-15), larger(losses, 1e-9)
+    odds, target = rewards / losses, smaller(level / losses, 60.0)
+    inverse = losses / rewards
+    # The start is right in both limits, and its two constants were fitted in between. From it, one
+    # of Halley's steps is accurate to float32 for every r and level, and two to float64.
+    width = jnp.sqrt(2 * target * odds / (1 + odds))
+    x = target + width / (1 + width * (0.5 + 0.14 * inverse))
+    for _ in range(1 if x.dtype == jnp.float32 else 2):
+        e = -jnp.expm1(-x)
+        excess = x - odds * jnp.log1p(e * inverse) - target
+        x -= excess * e * (odds + e) / ((1 + odds) * e * e - excess * (1 - e) * odds / 2)
+    return odds + (1 + odds) * jnp.expm1(x)
+
+
+def ucb() -> UCB:
+    r"""UCB1, for losses in [0, 1] whose distributions do not change.
+
+    It plays the largest $r_i + \sqrt{2 \ln t / n_i}$, where $r_i$ is 1 less the mean of the $n_i$
+    losses seen of arm $i$, and $t$ is 1 more than the number of losses seen. Arms with no loss yet
+    come first, and ties are broken at random.
+
+    >>> learner = jp.bandits.ucb()
+    >>> state = learner.update(learner.init(arms=3), arm=0, loss=0.25)
+    >>> print(learner.probabilities(state))
+    [0.  0.5 0.5]
+    """
+    return UCB()
+
+
+def kl_ucb() -> KLUCB:
+    r"""KL-UCB: `ucb` with tighter bounds, above all for mean losses near 0 or 1.
+
+    The bound of arm $i$ is the largest $q$ with $n_i \, \mathrm{kl}(r_i, q) \le \ln t$, where kl
+    is the Kullback-Leibler divergence between two coins.
+
+    >>> arms = jp.bandits.Bernoulli([0.95, 0.8, 0.95])
+    >>> result = jp.bandits.simulate(jp.bandits.kl_ucb(), arms, 1000, key=jax.random.key(0))
+    >>> int(result.counts.argmax())
+    1
+    """
+    return KLUCB()
