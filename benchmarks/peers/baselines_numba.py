@@ -1,7 +1,7 @@
 """UCB, KL-UCB and Thompson sampling as parallel Numba loops in float64, on Bernoulli arms.
 
-Each loop keeps what it can for every arm, and renews it for the arm played alone. None breaks ties
-at random. Each run has a generator of its own, which is quicker than NumPy's.
+Each loop keeps what it can for every arm, and renews it for the arm played alone. Each run has
+a generator of its own, which is quicker than NumPy's.
 """
 
 import numba
@@ -27,19 +27,24 @@ def _uniform(state):
 
 
 @inline
-def _generator(run):
+def _start(given, run):
+    """A run's generator, and the means and gaps in a random order, which breaks its ties."""
     state = np.full(1, run, np.uint64)
     state[0] = _word(state)
-    return state
+    means = given.copy()
+    for i in range(1, len(means)):
+        j = int(_uniform(state) * (i + 1))
+        means[i], means[j] = means[j], means[i]
+    return state, means, means - means.min()
 
 
 @parallel
-def ucb(means, rounds, runs):
-    regret, arms, gaps = np.zeros(runs), len(means), means - means.min()
+def ucb(given, rounds, runs):
+    regret, arms = np.zeros(runs), len(given)
     widths = np.sqrt(2 * np.log(np.arange(1, rounds + 1)))
     for run in numba.prange(runs):
         pulls, wins, mean, root = np.zeros(arms), np.zeros(arms), np.zeros(arms), np.zeros(arms)
-        state, paid = _generator(run), 0.0
+        (state, means, gaps), paid = _start(given, run), 0.0
         for t in range(rounds):
             arm, best = t, -1.0
             if t >= arms:
@@ -74,13 +79,13 @@ def _kl_bound(wins, fails, allowed):
 
 
 @parallel
-def kl_ucb(means, rounds, runs):
+def kl_ucb(given, rounds, runs):
     """Solves for the last arm played, and then only for an arm that beats the best so far."""
-    regret, arms, gaps = np.zeros(runs), len(means), means - means.min()
+    regret, arms = np.zeros(runs), len(given)
     logs = np.log(np.maximum(np.arange(rounds + 1), 1))
     for run in numba.prange(runs):
         wins, fails, entropy = np.zeros(arms), np.zeros(arms), np.zeros(arms)
-        state, paid, arm = _generator(run), 0.0, 0
+        (state, means, gaps), paid, arm = _start(given, run), 0.0, 0
         for t in range(rounds):
             level = logs[t + 1]
             if t < arms:
@@ -148,11 +153,11 @@ def _gamma(d, c, state):
 
 
 @parallel
-def thompson(means, rounds, runs):
-    regret, arms, gaps = np.zeros(runs), len(means), means - means.min()
+def thompson(given, rounds, runs):
+    regret, arms = np.zeros(runs), len(given)
     for run in numba.prange(runs):
         d, c = np.full((arms, 2), 2 / 3), np.full((arms, 2), 6**-0.5)
-        state, paid = _generator(run), 0.0
+        (state, means, gaps), paid = _start(given, run), 0.0
         for _ in range(rounds):
             arm, best = 0, -1.0
             for i in range(arms):

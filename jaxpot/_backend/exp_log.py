@@ -33,17 +33,26 @@ def _polynomial(function: Callable[[np.ndarray], np.ndarray], degree: int) -> Fu
 
 _log1p_over_x = _polynomial(lambda x: np.log1p(x) / x, 8)
 _exp2m1_over_x = _polynomial(lambda x: (2**x - 1) / x, 4)
+_closer_exp2m1_over_x = _polynomial(lambda x: (2**x - 1) / x, 5)
 
 
 def _polynomial_exp(x: Array) -> Array:
     power = x / math.log(2)
-    power = jnp.where(power < 1 - _BIAS, 1 - _BIAS, power)
+    scale, fraction = _split_power(jnp.where(power < 1 - _BIAS, 1 - _BIAS, power))
+    return (1 + fraction * _exp2m1_over_x(fraction)) * scale
+
+
+def _polynomial_expm1(x: Array) -> Array:
+    scale, fraction = _split_power(x / math.log(2))
+    return scale - 1 + scale * fraction * _closer_exp2m1_over_x(fraction)
+
+
+def _split_power(power: Array) -> tuple[Array, Array]:
+    """2 to the whole part of `power`, and the fraction that is left."""
     whole = jnp.floor(power)
-    fraction = power - whole
     # Adding 2^23 puts the integer in the low bits, from where it shifts into the exponent.
     bits = lax.bitcast_convert_type(whole + (2**_MANTISSA_BITS + _BIAS), jnp.int32)
-    scale = lax.bitcast_convert_type(bits << _MANTISSA_BITS, jnp.float32)
-    return (1 + fraction * _exp2m1_over_x(fraction)) * scale
+    return lax.bitcast_convert_type(bits << _MANTISSA_BITS, jnp.float32), power - whole
 
 
 def _polynomial_log1p(x: Array) -> Array:
@@ -51,11 +60,21 @@ def _polynomial_log1p(x: Array) -> Array:
 
 
 def _polynomial_log(x: Array) -> Array:
+    exponent, fraction = _split_float(x)
+    return exponent * math.log(2) + _polynomial_log1p(fraction)
+
+
+def _polynomial_log1p_of_positive(x: Array) -> Array:
+    exponent, fraction = _split_float(1 + x)
+    return exponent * math.log(2) + _polynomial_log1p(jnp.where(exponent > 0, fraction, x))
+
+
+def _split_float(x: Array) -> tuple[Array, Array]:
+    """The exponent of `x`, and its mantissa less 1."""
     bits = lax.bitcast_convert_type(x, jnp.int32)
     mantissa = bits & (2**_MANTISSA_BITS - 1) | (_BIAS << _MANTISSA_BITS)
     exponent = ((bits >> _MANTISSA_BITS) - _BIAS).astype(jnp.float32)
-    fraction = lax.bitcast_convert_type(mantissa, jnp.float32) - 1
-    return exponent * math.log(2) + _polynomial_log1p(fraction)
+    return exponent, lax.bitcast_convert_type(mantissa, jnp.float32) - 1
 
 
 def _finite_log(x: Array) -> Array:
@@ -79,3 +98,6 @@ exp_of_negative = _tuned(lax.exp, _polynomial_exp)
 log1p_of_fraction = _tuned(lambda x: lax.log(1 + x), _polynomial_log1p)
 # Finite from 0 to inf inclusive.
 finite_log = _tuned(_finite_log, _polynomial_log)
+# For finite arguments from 0, and for `expm1` up to 88. Small results keep their digits.
+expm1_of_positive = _tuned(lax.expm1, _polynomial_expm1)
+log1p_of_positive = _tuned(lax.log1p, _polynomial_log1p_of_positive)

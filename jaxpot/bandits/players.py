@@ -193,10 +193,11 @@ class BaselinePlayer(Player):
     def learn(
         self, belief: Any, updates: Array, feedback: Feedback, losses: PerArm | None, seed: Words
     ) -> Any:
-        return self.learner._advance(belief, feedback.arms, feedback.losses, seed)
+        played = indicator(feedback.arms, self.arms)
+        return self.learner._advance(belief, played, self._losses_by_arm(feedback, losses), seed)
 
     def faults_at_end(self, state: Any) -> Faults:
-        return unless(state.has_no_nan(), NOT_FINITE)
+        return unless(state.fault == 0, NOT_FINITE)
 
     def may_fuse(self, belief: Any, updates: Array) -> bool:
         return True

@@ -32,6 +32,8 @@ def least(x: PerArm) -> PerRun:
 
 def argmax_at_random(x: PerArm, seed: Words) -> Int[Array, "*runs"]:
     """The arm of the greatest entry. Among equal ones, it is the last in a random order."""
+    # One word is enough, and saves hashing the other.
+    seed = seed[0], seed[0]
     ranks = noise.shuffled(first_axis_index(x.shape), seed)
     last = greatest(jnp.where(x == greatest(x)[None], ranks, -(2**31)))
     # With a NaN there may be no greatest entry.

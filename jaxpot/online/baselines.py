@@ -7,17 +7,19 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from jaxpot._backend.barriers import fusion_barrier
 from jaxpot._errors import require_all
 from jaxpot.checks import count
 from jaxpot.online import noise
-from jaxpot.online.arms import Mask, PerArm, Sum, argmax_at_random, indicator
+from jaxpot.online.arms import Mask, PerArm, argmax_at_random, indicator
 from jaxpot.online.inputs import SEVERAL_RUNS, checked_mask, checked_outcome
 from jaxpot.online.interface import Learner
 from jaxpot.printing import Brief
 from jaxpot.simplex.draws import Words
+
+_UNITS = 2**30
 
 
 class Tally(Brief):
@@ -26,22 +28,24 @@ class Tally(Brief):
     Attributes:
         updates: how many losses it has seen.
         pulls: how many it has seen of each arm.
-        losses: their sums.
+        whole: the whole parts of their sums, which stay exact however many there are.
+        fraction: the rest of the sums, in units of 2^-30.
+        fault: 0, or NaN after traced bad input.
     """
 
     updates: Int[Array, "*runs"]
     pulls: Int[Array, "arms *runs"]
-    losses: Sum
+    whole: Int[Array, "arms *runs"]
+    fraction: Int[Array, "arms *runs"]
+    fault: Float[Array, "*runs"]
+
+    def losses(self) -> PerArm:
+        """The sum of each arm's losses."""
+        return self.whole.astype(float) + self.fraction.astype(float) / _UNITS
 
     def rewards(self) -> PerArm:
-        """The sums of 1 - loss, which keep their digits when they are far below `pulls`."""
-        value, error = self.losses
-        whole = value.astype(jnp.int32)
-        fraction = value - whole.astype(value.dtype)
-        return (self.pulls - whole).astype(value.dtype) - fraction - error
-
-    def has_no_nan(self) -> Bool[Array, ""]:
-        return ~jnp.isnan(self.losses.value).any()
+        """The sum of 1 - loss for each arm."""
+        return (self.pulls - self.whole).astype(float) - self.fraction.astype(float) / _UNITS
 
 
 class Baseline(Learner):
@@ -55,7 +59,8 @@ class Baseline(Learner):
     def init(self, arms: int, horizon: int | None = None) -> Tally:
         """The state before the first round. The `horizon` is not used."""
         arms = count(arms, "arms", most=2**24)
-        return Tally(jnp.int32(0), jnp.zeros(arms, jnp.int32), Sum.zeros((arms,)))
+        pulls, whole, fraction = (jnp.zeros(arms, jnp.int32) for _ in range(3))
+        return Tally(jnp.int32(0), pulls, whole, fraction, jnp.zeros(()))
 
     def probabilities(
         self, state: Tally, *, where: ArrayLike | None = None
@@ -105,14 +110,18 @@ class Baseline(Learner):
     def _draw(self, state: Tally, where: Mask | None, seed: Words) -> Int[Array, "1 *runs"]:
         return argmax_at_random(available(self._scores(state, seed), where), seed)[None]
 
-    def _counted(self, loss: Float[Array, "1 *runs"], seed: Words) -> Float[Array, "1 *runs"]:
+    def _counted(self, losses: PerArm, seed: Words) -> PerArm:
         """What a loss adds to the tally."""
-        return loss
+        return losses
 
-    def _advance(self, state: Tally, arm: Int[Array, "1 *runs"], loss: Array, seed: Words) -> Tally:
-        played, loss = indicator(arm, len(state.pulls)), fusion_barrier(self._counted(loss, seed))
+    def _advance(self, state: Tally, played: Mask, losses: PerArm, seed: Words) -> Tally:
+        units = (self._counted(losses, seed) * _UNITS + 0.5).astype(jnp.int32)
+        units = jnp.where(played, units, 0)
+        # The carry is read off the new fraction, so that both can be updated in place.
+        fraction = fusion_barrier((state.fraction + units) & (_UNITS - 1))
+        whole = jnp.where(fraction < units, state.whole + 1, state.whole)
         pulls = jnp.where(played, state.pulls + 1, state.pulls)
-        return Tally(state.updates + 1, pulls, state.losses.add(jnp.where(played, loss, 0)))
+        return Tally(state.updates + 1, pulls, whole, fraction, state.fault)
 
 
 def available(scores: PerArm, where: Mask | None) -> PerArm:
@@ -135,12 +144,12 @@ def _seed(key: PRNGKeyArray) -> Words:
 
 @eqx.filter_jit
 def _probabilities(learner: Baseline, state: Tally, where: Mask | None) -> PerArm:
-    return jnp.where(state.has_no_nan(), learner._distribution(state, where), jnp.nan)
+    return jnp.where(state.fault == 0, learner._distribution(state, where), jnp.nan)
 
 
 @eqx.filter_jit
 def _sample(learner: Baseline, state: Tally, where: Mask | None, key: PRNGKeyArray) -> Array:
-    return jnp.where(state.has_no_nan(), learner._draw(state, where, _seed(key))[0], -1)
+    return jnp.where(state.fault == 0, learner._draw(state, where, _seed(key))[0], -1)
 
 
 @eqx.filter_jit
@@ -148,11 +157,11 @@ def _update(
     learner: Baseline, state: Tally, arm: Array, loss: Array, key: PRNGKeyArray | None
 ) -> Tally:
     seed = _hash(state, arm, loss) if key is None else _seed(key)
-    return learner._advance(state, arm[None], loss[None], seed)
+    return learner._advance(state, indicator(arm[None], len(state.pulls)), loss[None], seed)
 
 
 def _hash(state: Tally, arm: Array, loss: Array) -> Words:
     """Words that differ from one update of a run to the next, and between runs that differ."""
-    floats = jnp.stack([state.losses.value[arm], loss]).astype(jnp.float32)
+    floats = jnp.stack([state.losses()[arm], loss]).astype(jnp.float32)
     seed = noise.threefry(lax.bitcast_convert_type(floats, jnp.uint32), state.updates, arm)
     return noise.threefry(jnp.stack(seed), state.pulls[arm], 0)

@@ -29,18 +29,22 @@ _TAIL = 20.0
 def draw_odds(a: PerArm, b: PerArm, first: Int[Array, "..."], second: Int[Array, "..."]) -> PerArm:
     """The odds of a draw from Beta(a, b), given two random words. Its law is right to 1e-6."""
     # They are a ratio of Gamma variables.
-    above, below = map(_gamma_cube_root, (a, b), _normal_pair(first, second, a.dtype))
+    # A CPU overlaps short formulas better than one long one, so each stage is stored.
+    a, b, normals = fusion_barrier((a, b, _normal_pair(first, second, a.dtype)))
+    above, below = fusion_barrier(tuple(map(_gamma_cube_root, (a, b), normals)))
     return a / b * (above / below) ** 3
 
 
 def _normal_pair(first: Array, second: Array, dtype: jnp.dtype) -> tuple[Array, Array]:
     """The Box-Muller transform. One bit picks the half of the circle, in which series are short."""
+    first = fusion_barrier(first)
     uniform = ((first & (2**31 - 1)).astype(dtype) + 0.5) * 2.0**-31
     radius = jnp.sqrt(larger(-2 * finite_log(uniform), 0.0))
-    angle = second.astype(dtype) * (math.pi * 2.0**-32)
+    radius = jnp.where(first < 0, -radius, radius)
+    radius, angle = fusion_barrier((radius, second.astype(dtype) * (math.pi * 2.0**-32)))
     taylor = [(-1) ** (power // 2) / math.factorial(power) for power in range(13)]
     cos, sin = _horner(taylor[::2], angle * angle), angle * _horner(taylor[1::2], angle * angle)
-    return jnp.where(first < 0, -radius, radius) * cos, radius * sin
+    return radius * cos, radius * sin
 
 
 def _gamma_cube_root(shape: Array, z: Array) -> Array:

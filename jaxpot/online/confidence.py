@@ -8,6 +8,7 @@ from jax import lax
 from jaxtyping import Array
 
 from jaxpot._backend.barriers import fusion_barrier
+from jaxpot._backend.exp_log import expm1_of_positive, log1p_of_positive
 from jaxpot._backend.short_axes import larger, smaller
 from jaxpot.online.arms import Mask, PerArm, PerRun, greatest, total
 from jaxpot.online.baselines import Baseline, Tally, available
@@ -38,7 +39,7 @@ class UCB(Optimist):
 
     def _bounds(self, state: Tally, pulls: PerArm, log_t: PerRun) -> PerArm:
         root = lax.rsqrt(pulls)
-        return root * (fusion_barrier(jnp.sqrt(2 * log_t)) - root * state.losses.value)
+        return root * (fusion_barrier(jnp.sqrt(2 * log_t)) - root * state.losses())
 
 
 @final
@@ -46,7 +47,7 @@ class KLUCB(Optimist):
     """See `kl_ucb`."""
 
     def _bounds(self, state: Tally, pulls: PerArm, log_t: PerRun) -> PerArm:
-        return highest_odds(state.rewards(), state.losses.value, log_t)
+        return highest_odds(state.rewards(), state.losses(), log_t)
 
 
 def highest_odds(rewards: Array, losses: Array, level: Array | float) -> Array:
@@ -56,18 +57,20 @@ def highest_odds(rewards: Array, losses: Array, level: Array | float) -> Array:
     """
     # In x = ln((1 - r) / (1 - q)), with e = 1 - exp(-x) and the odds o of r, the equation is
     # x - o ln(1 + e / o) = level / losses. Its left side goes smoothly from x^2 / 2r to x.
-    rewards, losses = larger(rewards, 1e-15), larger(losses, 1e-9)
-    odds, target = rewards / losses, smaller(level / losses, 60.0)
-    inverse = losses / rewards
+    losses = larger(losses, 1e-9)
+    odds, target = larger(rewards, 1e-15) / losses, smaller(level / losses, 60.0)
+    odds, target = fusion_barrier((odds, target))
     # The start is right in both limits, and its two constants were fitted in between. From it, one
     # of Halley's steps is accurate to float32 for every r and level, and two to float64.
     width = jnp.sqrt(2 * target * odds / (1 + odds))
-    x = target + width / (1 + width * (0.5 + 0.14 * inverse))
+    x = fusion_barrier(target + width * odds / (odds + width * (0.5 * odds + 0.14)))
     for _ in range(1 if x.dtype == jnp.float32 else 2):
-        e = -jnp.expm1(-x)
-        excess = x - odds * jnp.log1p(e * inverse) - target
-        x -= excess * e * (odds + e) / ((1 + odds) * e * e - excess * (1 - e) * odds / 2)
-    return odds + (1 + odds) * jnp.expm1(x)
+        growth = expm1_of_positive(x)
+        e = fusion_barrier(growth / (1 + growth))
+        excess = fusion_barrier(x - odds * log1p_of_positive(e / odds) - target)
+        step = excess * e * (odds + e) / ((1 + odds) * e * e - excess * (1 - e) * odds / 2)
+        x = fusion_barrier(x - step)
+    return odds + (1 + odds) * expm1_of_positive(x)
 
 
 def ucb() -> UCB:

@@ -2,8 +2,6 @@
 
 from typing import final
 
-from jaxtyping import Array, Float
-
 from jaxpot._backend.first_axis import first_axis_index
 from jaxpot.online import beta, noise
 from jaxpot.online.arms import Mask, PerArm
@@ -24,12 +22,12 @@ class Thompson(Baseline):
     def _distribution(self, state: Tally, where: Mask | None) -> PerArm:
         return beta.chance_of_largest(*_posterior(state), where)
 
-    def _counted(self, loss: Float[Array, "1 *runs"], seed: Words) -> Float[Array, "1 *runs"]:
-        return noise.coin(loss, seed[0][None])
+    def _counted(self, losses: PerArm, seed: Words) -> PerArm:
+        return noise.coin(losses, seed[0][None])
 
 
 def _posterior(state: Tally) -> tuple[PerArm, PerArm]:
-    return 1 + state.rewards(), 1 + state.losses.value
+    return 1 + state.rewards(), 1 + state.losses()
 
 
 def thompson() -> Thompson:
