@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, final
 
@@ -27,7 +28,7 @@ def flax_attention(potential: Potential) -> "FlaxAttention":
     Args:
         potential: one alpha per head has the shape `(heads, 1, 1)`. A `LearnedTsallis` becomes a
             parameter of the layer, and the one given is its initial value. In nnx, so does any
-            other array in a potential.
+            other array in a potential. In linen, each call makes a parameter of its own.
 
     >>> from flax import linen
     >>> learned = jp.LearnedTsallis(jnp.full((2, 1, 1), 1.5))
@@ -78,7 +79,7 @@ class FlaxAttention:
             *(as_float(x).astype(dtype) for x in (query, key, value)),
             bias,
             None if mask is None else jnp.asarray(mask).astype(bool),
-            potential=_as_linen_parameter(self.potential),
+            potential=_with_linen_parameters(self.potential),
             is_causal=is_causal,
         )
         rate = 0.0 if deterministic else dropout_rate
@@ -212,17 +213,36 @@ def _nnx_attention() -> Callable[[Potential], FlaxAttention] | None:
     return NNXAttention
 
 
-def _as_linen_parameter(potential: Potential) -> Potential:
-    """Inside a linen module, a `LearnedTsallis` as that module's parameter, unless it is one."""
-    if not isinstance(potential, LearnedTsallis):
+def _with_linen_parameters(potential: Potential) -> Potential:
+    """The potential, with each `LearnedTsallis` in it read from the running linen module."""
+
+    def is_learned(part: Any) -> bool:
+        return isinstance(part, LearnedTsallis)
+
+    return jax.tree.map(
+        lambda x: _as_linen_parameter(x) if is_learned(x) else x, potential, is_leaf=is_learned
+    )
+
+
+def _as_linen_parameter(potential: LearnedTsallis) -> Potential:
+    """A new parameter of the running linen module, if there is one that does not hold it yet."""
+    from flax import errors, linen
+
+    # linen shows its `attention_fn` the module only when it sows the weights.
+    module = linen.module._context.module_stack[-1]
+    if module is None or (scope := module.scope) is None:
         return potential
-    holder = _linen_holder()(name="potential")
-    if holder.scope is None:
-        return potential
-    variables = jax.tree.leaves(holder.scope.root.variables())
-    if any(x is potential.logit for x in variables):
+    if any(x is potential.logit for x in jax.tree.leaves(scope.root.variables())):
         return potential
     _initial_value(potential.logit)
+    names = (f"potential_{i}" if i else "potential" for i in itertools.count())
+    try:
+        holder = _linen_holder()(name=next(itertools.filterfalse(scope.name_reserved, names)))
+    except errors.AssignSubModuleError:
+        raise ValueError(
+            "A `LearnedTsallis` can become a parameter only in a `linen.compact` method. In "
+            "`setup`, make it one yourself: `self.param(name, lambda _: jp.LearnedTsallis())`."
+        ) from None
     return holder(potential)
 
 
@@ -248,7 +268,8 @@ def _linen_holder() -> Any:
         @linen.compact
         def __call__(self, potential: Potential) -> Potential:
             initial, skeleton = _split(potential)
-            values = {name: self.param(name, lambda _, x=x: x) for name, x in initial.items()}
+            # Without a copy, the next layer would take the initial value for a parameter.
+            values = {k: self.param(k, lambda _, x=x: jnp.copy(x)) for k, x in initial.items()}
             return skeleton.filled(values)
 
     return Parameters

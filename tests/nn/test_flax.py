@@ -162,6 +162,43 @@ def test_linen_leaves_alone_a_potential_that_is_a_parameter_already():
     assert "shared" in parameters and "potential" not in parameters["MultiHeadAttention_0"]
 
 
+def test_each_linen_layer_gets_its_own_alpha_from_one_initial_value():
+    attention_fn = learned(1.5)
+    layers = [linen.MultiHeadAttention(2, attention_fn=attention_fn, **FIXED) for _ in range(2)]
+    parameters = jax.eval_shape(linen.Sequential(layers).init, KEY, X)["params"]
+    assert ["potential" in layer for layer in parameters.values()] == [True, True]
+
+
+def test_each_call_and_each_part_in_a_linen_module_learns_its_own_alpha():
+    first, second, third = (jp.LearnedTsallis(alpha) for alpha in (1.25, 1.5, 1.75))
+    potentials = first, first, jp.Hybrid([second, third], [1.0, 1.0])
+
+    class Model(linen.Module):
+        @linen.compact
+        def __call__(self, x):
+            return [jp.nn.flax_attention(potential)(x, x, x) for potential in potentials]
+
+    # A second call of the module must find the same parameters.
+    twice = functools.partial(Model().init, method=lambda model, x: (model(x), model(x)))
+    parameters = jax.jit(twice)(KEY, X)["params"]
+    assert list(parameters) == ["potential", "potential_1", "potential_2", "potential_3"]
+    alphas = 1 + jax.nn.sigmoid(np.array(jax.tree.leaves(parameters)))
+    assert_allclose(alphas, [1.25, 1.25, 1.5, 1.75], rtol=1e-6)
+
+
+def test_a_linen_module_with_setup_must_hold_alpha_itself():
+    class Model(linen.Module):
+        def setup(self):
+            self.potential = self.param("potential", lambda _: jp.LearnedTsallis())
+
+        def __call__(self, x, other=None):
+            return jp.nn.flax_attention(other or self.potential)(x, x, x)
+
+    assert list(jax.eval_shape(Model().init, KEY, X)["params"]) == ["potential"]
+    with pytest.raises(ValueError, match="compact"):
+        jax.eval_shape(Model().init, KEY, X, jp.LearnedTsallis())
+
+
 def test_linen_refuses_a_gradient_in_the_initial_value():
     def output(potential):
         layer = linen.MultiHeadAttention(2, attention_fn=jp.nn.flax_attention(potential))
@@ -191,7 +228,7 @@ def test_nnx_learns_and_saves_alpha(nnx, tmp_path):
         orbax_load(tmp_path / "layer", nnx.state(build(1.2)))
 
 
-@pytest.mark.parametrize(("saved", "limits"), itertools.product(LIMITS, LIMITS))
+@pytest.mark.parametrize(("saved", "limits"), list(itertools.product(LIMITS, LIMITS)))
 def test_nnx_takes_the_state_of_the_same_limits_only(nnx, saved, limits):
     def merged(state):
         return nnx.merge(nnx.graphdef(learned(1.2, *limits)), state)
