@@ -47,7 +47,7 @@ def chains(potential):
 
     def call(name, *arguments):
         def function(scores, transitions, lengths, *arguments):
-            found = getattr(jp.nn.Chain(scores, transitions, lengths, potential), name)
+            found = getattr(jp.nn.Chain(scores, transitions, lengths, potential=potential), name)
             return found(*arguments) if callable(found) else found
 
         return f"nn.Chain.{name}", (function, *model, *arguments)

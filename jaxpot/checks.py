@@ -9,12 +9,15 @@ import numpy as np
 _REAL: Any = Real  # pyright would narrow a number to this class, which `int` does not accept.
 
 
-def check_type(
-    value: object, kind: type, wanted: str, advice: str = "", error: type[Exception] = ValueError
-) -> None:
+class WrongType(TypeError, ValueError):
+    """An argument of the wrong kind. It is a `ValueError` too, like all other bad input."""
+
+
+def check_type(value: object, kind: Any, wanted: str, advice: str = "") -> None:
     """Refuse an argument that is no `kind`. `wanted` says in words what to pass."""
     if not isinstance(value, kind):
-        raise error(f"expected {wanted}, not a {type(value).__name__}{advice and '. '}{advice}")
+        found = type(value).__name__
+        raise WrongType(f"expected {wanted}, not a {found}{advice and '. '}{advice}")
 
 
 def count(value: Any, name: str, most: int = 2**31 - 1, *, least: int = 1) -> int:
@@ -24,5 +27,6 @@ def count(value: Any, name: str, most: int = 2**31 - 1, *, least: int = 1) -> in
         with contextlib.suppress(TypeError):  # A tracer has no value to read.
             number = None if value.dtype == bool else np.asarray(value).item()
     if not isinstance(number, _REAL) or not (least <= number <= most and number == int(number)):
-        raise ValueError(f"{name} must be a whole number from {least} to {most}, not {value!r}")
+        error = ValueError if isinstance(number, _REAL) else WrongType
+        raise error(f"{name} must be a whole number from {least} to {most}, not {value!r}")
     return int(number)

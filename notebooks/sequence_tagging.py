@@ -63,7 +63,7 @@ def arrays(utterances):
 # %%
 def chain(parameters, inputs, lengths, potential=None):
     weights, transitions = parameters
-    return jp.nn.Chain(weights[inputs].sum(axis=-2), transitions, lengths, potential)
+    return jp.nn.Chain(weights[inputs].sum(axis=-2), transitions, lengths, potential=potential)
 
 
 @jax.jit

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 import jaxpot as jp
 from benchmarks import meters, real_models
 from jaxpot.elimination import flat
-from jaxpot.elimination.automatic import structure_of
 from jaxpot.elimination.buckets import split_buckets
 from jaxpot.elimination.effort import Effort
 from jaxpot.elimination.mini_bucket_sizes import tighten
 from jaxpot.elimination.orders import PrimalGraph, min_fill_orders
 from jaxpot.elimination.simplify import simplify
 from jaxpot.elimination.weighted_buckets import WeightedBuckets
+from jaxpot.regions.structure import Structure
 
 MODELS = {"Grids_15": 14, "linkage_16": 12, "CSP_11": 8, "Promedus_11": 10, "2bitcomp_5.cnf": 18}
 PEER_PASSES, PASSES = 5, 10
@@ -25,7 +25,8 @@ class Bound:
     log_partition: float
 
     def run(self):
-        reduced = simplify(structure_of(self.model), self.model.energies, self.model.evidence)
+        structure = Structure(self.model.scopes, self.model.states)
+        reduced = simplify(structure, self.model.energies, self.model.evidence)
         structure, weights = reduced.structure, reduced.log_weights
         (order,) = min_fill_orders(PrimalGraph.of(structure), 1)
 

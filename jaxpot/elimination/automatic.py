@@ -18,7 +18,8 @@ from jaxpot.elimination.simplify import simplify
 from jaxpot.inference.inputs import check_setting
 from jaxpot.inference.solution import Solution
 from jaxpot.inference.status import ConvergenceError, Status, error_of
-from jaxpot.models.model import Model, check_model
+from jaxpot.models.builders import Factors
+from jaxpot.models.model import Model, as_model
 from jaxpot.progress import bar
 from jaxpot.regions.structure import Structure
 
@@ -37,7 +38,7 @@ _QUICK = 1.0  # An exact answer that takes fewer seconds needs no cheaper one be
 
 
 def infer(
-    model: Model,
+    model: Model | Factors,
     clusters: Choice = None,
     *,
     seconds: float | None = None,
@@ -56,7 +57,7 @@ def infer(
     where the estimate came from. It holds NumPy arrays in float64, whatever JAX's configuration.
 
     Args:
-        model: a `Model`.
+        model: a `Model`, or the result of `ising` or `potts`.
         clusters: as for `RegionGraph`. If given, the estimate is that of `solve` on those. Under a
             `budget`, clusters that do not converge give way to those of another order, and then,
             with a warning, to smaller ones and to belief propagation.
@@ -74,7 +75,8 @@ def infer(
     >>> print(solution.exact, solution.marginals[0], f"{solution.marginals[4, 0]:.4f}")
     True [0. 1.] 0.5150
     """
-    effort, structure = Effort(seconds), structure_of(model)
+    effort, model = Effort(seconds), as_model(model)
+    structure = Structure(model.scopes, model.states)
     diffusion = Diffusion(tol, count(max_steps, "max_steps", least=0), progress)
     check_setting("tol", 0 if tol is None else tol)
     check_memory(memory)
@@ -92,11 +94,6 @@ def infer(
     if on_answer is not None and not is_impossible(solution):
         on_answer(solution)
     return solution
-
-
-def structure_of(model: Model) -> Structure:
-    check_model(model)
-    return Structure(model.scopes, model.states)
 
 
 def _climb(

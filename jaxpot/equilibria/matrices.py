@@ -10,6 +10,7 @@ import scipy.sparse.linalg
 from jaxtyping import Array, Bool, Float
 
 from jaxpot._errors import is_traced
+from jaxpot.checks import WrongType
 from jaxpot.factors.forbidden import forbidden
 from jaxpot.inference.search.starts import warm_start
 from jaxpot.inference.solution import Solution
@@ -65,7 +66,7 @@ def converged_start(graph: RegionGraph, solution: Solution) -> tuple[Slots, Tabl
     mobius_structure(graph)
     solution = getattr(solution, "solution", solution)
     if not isinstance(solution, Solution) or solution.flux is None:
-        raise ValueError("expected a solution from jp.solve or jp.diffuse, or an Equilibrium")
+        raise WrongType("expected a solution from jp.solve or jp.diffuse, or an Equilibrium")
     warm = warm_start(graph.operators, solution)
     refuse_traced(solution)
     if warm is None or not solution.converged:

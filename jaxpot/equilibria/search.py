@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, ArrayLike
 
-from jaxpot.checks import count
+from jaxpot.checks import WrongType, count
 from jaxpot.equilibria.branches import Branch, BranchSettings, Equilibrium, branch_from
 from jaxpot.equilibria.matrices import refuse_traced
 from jaxpot.equilibria.system import System, SystemRoot
@@ -64,7 +64,7 @@ def spectrum(
     refuse_traced(beta)
     starts, branches = count(starts, "starts"), count(branches, "branches", least=0)
     if callable(energies):
-        raise ValueError("energies must be a list of arrays, not a function")
+        raise WrongType("energies must be a list of arrays, not a function")
     with jax.enable_x64(True), bar(branches, " branches", progress) as shown:
         system = System(graph, energies, beta, evidence, beta := float(beta))
         seeds = _diffused(system, beta, starts, seed)

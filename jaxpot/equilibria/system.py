@@ -56,11 +56,10 @@ class System:
     def __init__(
         self, graph: RegionGraph, family: Family, beta: ArrayLike, evidence: Evidence, start: float
     ) -> None:
+        structure = mobius_structure(graph)
         self.graph, self.matrices = graph, matrices_of(graph.layout)
         given = family(jnp.asarray(start, float)) if callable(family) else family
-        energies, beta, self.evidence = checked_inputs(
-            mobius_structure(graph), given, beta, evidence
-        )
+        energies, beta, self.evidence = checked_inputs(structure, given, beta, evidence)
         refuse_traced((energies, beta, self.evidence))
         if callable(family):
             self._inputs = functools.partial(jax.jit(functools.partial(_varied, family)), beta)

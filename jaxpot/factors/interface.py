@@ -27,7 +27,7 @@ class FactorBeliefs(NamedTuple):
     log_below: Float[Array, "*slots"] | None = None
 
 
-class Factors(eqx.Module):
+class MessageRule(eqx.Module):
     """A way to compute the messages of a block of factors, or of any regions that hold others."""
 
     @abc.abstractmethod

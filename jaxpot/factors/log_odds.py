@@ -7,7 +7,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jaxpot._backend.short_axes import concatenate_rows, is_short, logsumexp, reduce_axis
-from jaxpot.factors.interface import FactorBeliefs, Factors
+from jaxpot.factors.interface import FactorBeliefs, MessageRule
 from jaxpot.regions.blocks import Block
 
 Odds = Float[Array, "slot region"]
@@ -15,7 +15,7 @@ Pairs = Float[Array, "2*slot region"]
 
 
 @final
-class LogOdds(Factors):
+class LogOdds(MessageRule):
     """Dense tables of energies, with log-odds for the messages and the marginals."""
 
     def beliefs(self, block: Block, energies: Array, log_below: Odds, flux: Odds) -> FactorBeliefs:

@@ -20,7 +20,7 @@ from jaxpot._backend.short_axes import concatenate_rows, reduce_axis
 from jaxpot._backend.tuning import is_tuned_cpu
 from jaxpot._backend.unrolling import cond_on_any
 from jaxpot.factors import log_odds, tables
-from jaxpot.factors.interface import FactorBeliefs, Factors
+from jaxpot.factors.interface import FactorBeliefs, MessageRule
 from jaxpot.regions.blocks import WIDE_ARITY, Block, DenseBlock, reduction_plan
 
 # The share of a float's exponents that a weight may use. The rest are for the digits of a sum.
@@ -51,7 +51,7 @@ def suits(block: DenseBlock) -> bool:
 
 
 @final
-class WeightProducts(Factors):
+class WeightProducts(MessageRule):
     """The same beliefs as `DenseTables`, for the energies that gave `weights`."""
 
     weights: Weights
@@ -69,7 +69,7 @@ class WeightProducts(Factors):
 
 
 @final
-class LogOddsProducts(Factors):
+class LogOddsProducts(MessageRule):
     """The same beliefs as `LogOdds`, for the energies that gave `weights`."""
 
     weights: Weights

@@ -15,7 +15,7 @@ from jaxpot._backend.short_axes import Reduction, reduce_axis
 from jaxpot._backend.unrolling import cond_on_any
 from jaxpot.factors import log_odds
 from jaxpot.factors.forbidden import forbidden, is_forbidden, times
-from jaxpot.factors.interface import FactorBeliefs, Factors
+from jaxpot.factors.interface import FactorBeliefs, MessageRule
 from jaxpot.factors.kinds.arithmetic import Odds
 from jaxpot.factors.kinds.factor import Factor
 from jaxpot.regions.blocks import Block
@@ -41,7 +41,7 @@ class Summary(NamedTuple):
 
 
 @final
-class StructuredFactors(Factors):
+class StructuredFactors(MessageRule):
     """The messages of any kind of `Factor`.
 
     Attributes:

@@ -6,12 +6,12 @@ import equinox as eqx
 from jaxtyping import Array
 
 from jaxpot._backend.short_axes import Reduction
-from jaxpot.factors.interface import FactorBeliefs, Factors
+from jaxpot.factors.interface import FactorBeliefs, MessageRule
 from jaxpot.regions.blocks import Block
 
 
 @final
-class DenseTables(Factors):
+class DenseTables(MessageRule):
     """Sum-product in logarithms, or max-product with `how="max"`."""
 
     how: Reduction = eqx.field(static=True, default="logsumexp")

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from jaxpot.checks import WrongType
 from jaxpot.factors.forbidden import forbidden
 from jaxpot.inference.sweeps import sweep
 from jaxpot.inference.sweeps.tables import TableSweep
@@ -63,7 +64,7 @@ def evaluate(graph: RegionGraph, flux: FluxChoice, potential: Tables, moved: Slo
         return RULES[flux](operators, TableSweep(operators).beliefs(potential, moved).log_residual)
     result = flux(graph, of_tables(graph, operators.add_boundary(potential, moved)))
     if not isinstance(result, Field) or result.degree != 1:
-        raise ValueError(f"a flux must return a Field of degree 1, not {result!r}")
+        raise WrongType(f"a flux must return a Field of degree 1, not {result!r}")
     return tuple(part.astype(potential[0].dtype) for part in as_slots(graph, result))
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool
 
 from jaxpot._errors import require
+from jaxpot.checks import WrongType
 from jaxpot.inference.fluxes import primitive
 from jaxpot.inference.inputs import Energies, checked_inputs
 from jaxpot.inference.search.starts import warm_start
@@ -55,9 +56,10 @@ def accumulated_flux(graph: RegionGraph, solution: Solution) -> Field:
     >>> print(np.diff(flux[(0, 1), 1]).round(2))  # Half of the way.
     [1.]
     """
+    checked_structure(graph)
     warm = warm_start(graph.operators, solution)
     if warm is None:
-        raise ValueError("expected a solution from jp.solve or jp.diffuse")
+        raise WrongType("expected a solution from jp.solve or jp.diffuse")
     return of_slots(graph, warm[0])
 
 

@@ -11,6 +11,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxpot._backend.short_axes import any_of
 from jaxpot._errors import is_traced
+from jaxpot.checks import WrongType
 from jaxpot.factors.expansion import expanded
 from jaxpot.factors.kinds.factor import Factor, checked_factor
 from jaxpot.regions.operators import Operators
@@ -133,7 +134,8 @@ def check_setting(name: str, value: ArrayLike, positive: bool = False) -> None:
     fits = number.ndim == 0 and number.dtype.kind in "iuf"
     if not (fits and (number > 0 if positive else number >= 0) and number < 2**31):
         bound = "above 0" if positive else "at least 0"
-        raise ValueError(f"{name} must be a number, {bound} and below 2^31, not {value!r}")
+        error = ValueError if number.dtype.kind in "iuf" else WrongType
+        raise error(f"{name} must be a number, {bound} and below 2^31, not {value!r}")
 
 
 def invalid(

@@ -23,7 +23,7 @@ from jaxpot.inference.readout import structured_statistics, thermodynamics
 from jaxpot.inference.scaling import ScaledEnergies
 from jaxpot.inference.search.review import conclude
 from jaxpot.inference.search.settings import Settings, checked_settings, prepare
-from jaxpot.inference.search.state import Phase, Plan, Search
+from jaxpot.inference.search.state import Phase, Search, SearchPlan
 from jaxpot.inference.solution import Solution
 from jaxpot.inference.solvers.convergence import Iterate, Problem
 from jaxpot.inference.solvers.convex import UntilAtRest
@@ -187,7 +187,7 @@ def _with_first_solver(
 def _search(
     run_solvers: Callable[[Problem, Iterate], Iterate],
     problem: Problem,
-    plan: Plan | None,
+    plan: SearchPlan | None,
     search: Search,
 ) -> Search:
     """Make runs until the search is done, or until one is left unfinished."""

@@ -17,7 +17,8 @@ if TYPE_CHECKING:
 class Factors(NamedTuple):
     """A pairwise model, as the arguments of `Model`: the edges first, then every single variable.
 
-    `RegionGraph` takes `scopes` and `states`, and `solve` takes `energies`.
+    `RegionGraph` takes `scopes` and `states`, and `solve` takes `energies`. Whatever takes a
+    `Model`, such as `infer`, takes this too.
 
     Attributes:
         scopes: the edges (edges, 2), and the variables (variables, 1).

@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from jaxpot.models.builders import Factors
 from jaxpot.models.evidence import format_evidence, read_evidence
 from jaxpot.models.factors import MAX_ARITY, MAX_STATES
 from jaxpot.models.libdai import format_fg, read_fg
-from jaxpot.models.model import Model, check_model
+from jaxpot.models.model import Model, as_model
 from jaxpot.models.networks import LOADERS, read_network
 from jaxpot.models.storage import FilePath, file_name, format_suffix, write_atomically
 from jaxpot.models.table_orders import TABLE_ORDERS, TableOrder
@@ -64,7 +65,7 @@ def read_model(
     return dataclasses.replace(model, evidence=evidence)
 
 
-def write_model(path: FilePath, model: Model, evidence: FilePath | None = None) -> None:
+def write_model(path: FilePath, model: Model | Factors, evidence: FilePath | None = None) -> None:
     """Write a `.uai`, `.LG` or `.fg` file that reads back with the same distribution and ln Z.
 
     The model's evidence goes to the file `evidence` or, without one, into the model as factors
@@ -72,11 +73,11 @@ def write_model(path: FilePath, model: Model, evidence: FilePath | None = None) 
     100 equal factors; past that it is refused, except in `.LG`. A further suffix `.gz`, `.xz` or
     `.bz2` compresses the file. Names are not written. No file is ever left half written.
 
-    >>> jp.write_model("chain.fg", jp.Model(*jp.ising(jp.lattice(4), couplings=0.5)))
+    >>> jp.write_model("chain.fg", jp.ising(jp.lattice(4), couplings=0.5))
     >>> jp.read_model("chain.fg")
     Model(variables=4, factors=7, entries=20, observed=0)
     """
-    check_model(model)
+    model = as_model(model)
     formats = {
         ".uai": format_uai,
         ".fg": format_fg,

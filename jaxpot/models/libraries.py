@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxpot.checks import WrongType
 from jaxpot.models.names import Names
 
 Table = tuple[Sequence[Any], np.ndarray]
@@ -22,7 +23,7 @@ def from_pgmpy(network: Any) -> dict[str, Any]:
         # A factor graph's nodes include its factors, and a junction tree's are its cliques.
         nodes = list(network.nodes()) if hasattr(network, "to_factor_graph") else list(covered)
     else:
-        raise TypeError(
+        raise WrongType(
             f"expected a Bayesian or Markov network of pgmpy, not a {type(network).__name__}"
         )
     if missing := [node for node in nodes if node not in covered]:
@@ -59,7 +60,7 @@ def from_pyagrum(network: Any) -> dict[str, Any]:
     elif hasattr(network, "smallestFactorFromNode"):
         tensors = [network.factor(nodes) for nodes in sorted(network.factors(), key=sorted)]
     else:
-        raise TypeError(
+        raise WrongType(
             f"expected a BayesNet or MarkovRandomField of pyAgrum, not a {type(network).__name__}"
         )
     variables = [network.variable(node) for node in sorted(network.nodes())]

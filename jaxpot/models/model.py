@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 
 from jaxpot.checks import check_type
 from jaxpot.models import libraries
+from jaxpot.models.builders import Factors
 from jaxpot.models.names import Names, observation
 
 
@@ -137,9 +138,11 @@ class Model:
         )
 
 
-def check_model(model: object) -> None:
-    wanted = "a Model, from jp.read_model or jp.Model(scopes, states, energies)"
-    check_type(model, Model, wanted, error=TypeError)
+def as_model(model: Model | Factors) -> Model:
+    """What every function with an argument `model` accepts: a `Model`, or a builder's result."""
+    wanted = "a Model, from jp.read_model, jp.ising or jp.Model(scopes, states, energies)"
+    check_type(model, Model | Factors, wanted)
+    return Model(*model) if isinstance(model, Factors) else model
 
 
 def total_energy(scopes: Sequence[np.ndarray], energies: Sequence[Any], state: Any) -> Any:

@@ -9,6 +9,8 @@ from functools import cached_property
 from numbers import Integral
 from typing import Any
 
+from jaxpot.checks import WrongType
+
 _MOST_LISTED = 10
 
 
@@ -113,7 +115,7 @@ def _numbered(names: Sequence[str]) -> dict[str, int]:
 
 def _distinct(names: Iterable[Any], what: str) -> tuple[str, ...]:
     if isinstance(names, str) or not isinstance(names, Iterable):
-        raise ValueError(f"expected a list of names for {what}, not {names!r}")
+        raise WrongType(f"expected a list of names for {what}, not {names!r}")
     strings = tuple(map(str, names))
     if len(set(strings)) < len(strings):
         raise ValueError(f"two of {what} are named {Counter(strings).most_common(1)[0][0]!r}")

@@ -6,13 +6,15 @@ from typing import Any
 import numpy as np
 from jaxtyping import Int
 
-from jaxpot.models.model import Model, check_model
+from jaxpot.checks import WrongType
+from jaxpot.models.builders import Factors
+from jaxpot.models.model import Model, as_model
 from jaxpot.models.names import variable_number
 from jaxpot.models.storage import FilePath, read_text
 from jaxpot.models.text import Tokens
 
 
-def read_query(path: FilePath, model: Model) -> Int[np.ndarray, " queried"]:
+def read_query(path: FilePath, model: Model | Factors) -> Int[np.ndarray, " queried"]:
     """Read the variables of a marginal MAP query: a count, and then each one's number or name.
 
     >>> from pathlib import Path
@@ -20,7 +22,7 @@ def read_query(path: FilePath, model: Model) -> Int[np.ndarray, " queried"]:
     >>> jp.read_query("pair.query", jp.Model([], [2, 3], []))
     array([1, 0])
     """
-    check_model(model)
+    model = as_model(model)
     tokens = Tokens(path, read_text(path))
     count = tokens.count("the number of variables in the query")
     if count > len(model.states):
@@ -50,7 +52,7 @@ def read_query(path: FilePath, model: Model) -> Int[np.ndarray, " queried"]:
 def query_array(model: Model, query: Iterable[Any]) -> Int[np.ndarray, " queried"]:
     """The numbers of distinct variables, which are given by number or by name."""
     if isinstance(query, str) or not isinstance(query, Iterable):
-        raise ValueError(f"expected a list of variables as the query, not {query!r}")
+        raise WrongType(f"expected a list of variables as the query, not {query!r}")
     numbers: dict[int, None] = {}
     for variable in query:
         if isinstance(variable, bool | np.bool_) and model.names is None:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from jaxpot.checks import WrongType
 from jaxpot.models.storage import FilePath, read_text, write_atomically
 from jaxpot.models.text import Tokens, first, spaced
 
@@ -89,7 +90,7 @@ def format_result(task: str, value: Any) -> str:
         valid = all(type(state) is int and state >= 0 for state in numbers)
     elif task == "MMAP":
         if not isinstance(value, Mapping):
-            raise ValueError("an MMAP result is a mapping from each queried variable to its state")
+            raise WrongType("an MMAP result is a mapping from each queried variable to its state")
         numbers = [len(value), *np.ravel(list(value.items())).tolist()]
         valid = all(type(number) is int and number >= 0 for number in numbers)
     else:

@@ -12,6 +12,7 @@ from jaxtyping import Array, ArrayLike, Int
 
 from jaxpot._backend.barriers import opaque
 from jaxpot._errors import Requirement, is_traced, require, require_all
+from jaxpot.checks import WrongType
 from jaxpot.online.projection import lowest_score
 from jaxpot.simplex import Potential
 from jaxpot.simplex.arguments import Options, as_array, checked_rows, with_rank
@@ -62,7 +63,7 @@ def mirror_descent(
     [0.625 0.375 0.   ]
     """
     if not isinstance(potential, Potential):
-        raise ValueError(f"Pass a potential such as `Exponential()` first, not {potential!r}.")
+        raise WrongType(f"Pass a potential such as `Exponential()` first, not {potential!r}.")
     options: Any = {"axis": axis, "total": total, "floor": floor, "cap": cap}
     options = {k: as_array(v) if isinstance(v, list | tuple) else v for k, v in options.items()}
     # `inject_hyperparams` calls this function at every step, so `_update` closes over nothing.

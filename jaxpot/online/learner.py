@@ -13,7 +13,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 from jaxpot._backend.barriers import fusion_barrier
 from jaxpot._backend.gpu_kernels import end_kernel
 from jaxpot._errors import is_traced, require_all
-from jaxpot.checks import count
+from jaxpot.checks import WrongType, count
 from jaxpot.online.aggregators import FTRL, OMD, RelativeSums
 from jaxpot.online.arms import Mask, PerArm, PerRun, by_arm, indicator, total
 from jaxpot.online.estimators import FullInformation, ImplicitExploration, ImportanceWeighted
@@ -329,7 +329,7 @@ def _within(value: ArrayLike, most: float) -> PerRun:
 def _part(part: Any, kind: type) -> Any:
     if not isinstance(part, kind):
         hint = f" Write {part.__name__}()." if isinstance(part, type) else ""
-        raise ValueError(f"Expected an instance of {kind.__name__}, not {part!r}.{hint}")
+        raise WrongType(f"Expected an instance of {kind.__name__}, not {part!r}.{hint}")
     return part
 
 

@@ -10,7 +10,7 @@ from jax.sharding import Mesh
 from jaxtyping import ArrayLike, Float
 
 from jaxpot._module import Module
-from jaxpot.checks import check_type
+from jaxpot.checks import WrongType, check_type
 from jaxpot.regions.block_plans import StructuredGroups, has_costly_tables
 from jaxpot.regions.building import Builder, IndexTables
 from jaxpot.regions.clusters import ClusterRule, Clusters
@@ -62,7 +62,7 @@ class RegionGraph(Module):
         mesh: Mesh | None = None,
     ) -> None:
         if not isinstance(mesh, Mesh | None):
-            raise ValueError(f"mesh must be a jax.sharding.Mesh, from jax.make_mesh, not {mesh!r}")
+            raise WrongType(f"mesh must be a jax.sharding.Mesh, from jax.make_mesh, not {mesh!r}")
         poset = Poset(Structure(scopes, states), clusters, counting)
         self._builder = Builder(poset, mesh)
         self._index_tables = None if has_costly_tables(poset) else self._builder.build()
@@ -170,6 +170,6 @@ def _rebuilt(
 
 def checked_structure(graph: RegionGraph) -> Structure:
     """`graph.structure`, or an error that says what to pass in place of a model."""
-    advice = "For a Model, use jp.infer(model) or jp.RegionGraph(model.scopes, model.states)"
+    advice = "For a model, use jp.infer(model) or jp.RegionGraph(model.scopes, model.states)"
     check_type(graph, RegionGraph, "a RegionGraph", advice)
     return graph.structure

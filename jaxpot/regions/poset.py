@@ -10,6 +10,7 @@ import scipy.sparse
 from jaxtyping import Float, Int
 from scipy.sparse.csgraph import connected_components, dijkstra
 
+from jaxpot.checks import WrongType
 from jaxpot.regions import sets
 from jaxpot.regions.clusters import ClusterRule, Clusters
 from jaxpot.regions.reweighting import Counting, factor_counting, is_mobius
@@ -245,7 +246,7 @@ def _cluster_groups(clusters: Clusters, variables: int) -> list[np.ndarray]:
         items = [sorted(item) if isinstance(item, set | frozenset) else item for item in items]
         rows = sorted((item for item in items if np.ndim(item) < 2), key=len)
     except TypeError:
-        raise ValueError("clusters must be a list of lists of variables") from None
+        raise WrongType("clusters must be a list of lists of variables") from None
     groups = [list(group) for _, group in itertools.groupby(rows, len)]
     groups += [item for item in items if np.ndim(item) >= 2]
     groups = [variable_rows(group, "clusters") for group in groups]

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import ArrayLike, Int
 
+from jaxpot.checks import WrongType
 from jaxpot.regions.sets import sorted_rows
 
 MAX_VARIABLES = 2**27
@@ -47,7 +48,7 @@ class Structure:
         groups, is_list = len(self.scopes), isinstance(energies, Sequence)
         if not is_list or len(energies) != groups:
             found = len(energies) if is_list else f"a {type(energies).__name__}"
-            raise ValueError(
+            raise (ValueError if is_list else WrongType)(
                 f"energies must be a list of {groups} arrays, one per group of scopes, not {found}"
             )
 

@@ -115,7 +115,7 @@ def check(found, expected, atol=1e-4):
 @pytest.mark.parametrize(("beta", "evidence"), [(1.0, {}), (-0.7, {3: 1}), (0.0, {})])
 def test_it_agrees_with_a_general_optimiser(alpha, beta, evidence):
     graph, energies = mixed_model()
-    found = jp.relax(graph, energies, tsallis(alpha), beta, evidence=evidence or NOTHING)
+    found = jp.relax(graph, energies, tsallis(alpha), beta=beta, evidence=evidence or NOTHING)
     check(found, by_slsqp(graph, energies, tsallis_entropy(alpha), beta, evidence))
     assert found.factor_marginals[0][1, 0, 2] == 0
     assert_allclose(found.factor_marginals[0][1].sum(0), found.marginals[1], atol=2e-5)
@@ -152,7 +152,7 @@ def test_known_values_on_a_triangle():
 @pytest.mark.thorough
 def test_one_variable_gets_the_probabilities_of_the_potential():
     energies, potential = np.array([[0.0, 0.5, 4.0]]), jp.Tsallis(1.5)
-    found = jp.relax(jp.RegionGraph([[[0]]], 3), [energies], potential, 2.0)
+    found = jp.relax(jp.RegionGraph([[[0]]], 3), [energies], potential, beta=2.0)
     assert_allclose(found.marginals, potential.probabilities(-2 * energies), 1e-6)
     assert found.steps == 1
 
@@ -161,7 +161,7 @@ def test_a_large_beta_gives_the_linear_relaxation():
     graph, energies = mixed_model()
     costs, rows, totals, marginals = primal_problem(graph, energies)
     best = scipy.optimize.linprog(costs, A_eq=rows, b_eq=totals)
-    found = jp.relax(graph, energies, tsallis(1.5), 1000.0, evidence=NOTHING)
+    found = jp.relax(graph, energies, tsallis(1.5), beta=1000.0, evidence=NOTHING)
     assert_allclose(found.free_energy, best.fun, atol=1e-5)
     assert_array_equal(found.marginals, marginals @ best.x)
     assert found.entropy == 0
@@ -173,7 +173,7 @@ def test_the_fenchel_young_loss_is_never_negative_and_reaches_zero():
     best = jp.log_weight(graph, energies, labellings).max()
 
     def loss(beta, **options):
-        found = jp.relax(graph, energies, tsallis(1.5), beta, evidence=NOTHING, **options)
+        found = jp.relax(graph, energies, tsallis(1.5), beta=beta, evidence=NOTHING, **options)
         return found.log_partition - beta * best
 
     assert loss(1.0, max_steps=2, throw=False) > loss(1.0) > 0.1  # Any iterate is a bound.
@@ -246,7 +246,8 @@ def inner(first, second):
 
 def summary(graph, arguments, **options):
     """One number that reads every differentiable field."""
-    found = jp.relax(graph, *arguments, **options)
+    given = dict(zip(("energies", "potential", "beta"), arguments, strict=False))
+    found = jp.relax(graph, **given, **options)
     tables = [found.marginals, *found.factor_marginals, found.log_marginals[0].max()]
     scalars = [found.log_partition, found.free_energy, found.energy, found.entropy]
     weights = random_like(tables + scalars)
@@ -325,7 +326,9 @@ def test_the_gradient_of_the_maximum_takes_no_linear_solve_and_no_callback():
     graph, energies = grid(3, 3)
 
     def value(beta, energies, max_steps):
-        found = jp.relax(graph, energies, jp.Tsallis(2.0), beta, max_steps=max_steps, throw=False)
+        found = jp.relax(
+            graph, energies, jp.Tsallis(2.0), beta=beta, max_steps=max_steps, throw=False
+        )
         return found.log_partition, found.factor_marginals
 
     batch = jax.jit(jax.vmap(jax.grad(value, 1, has_aux=True), (0, None, 0)))

@@ -96,7 +96,7 @@ def test_known_values():
         (jp.Exponential(), 7.265610, [0.091952, 0.292192, 0.615856]),
         (jp.Tsallis(2.0), 5.563477, [0, 0.007812, 0.992188]),
     ]:
-        chain = Chain(scores, transitions, LENGTHS, potential)
+        chain = Chain(scores, transitions, LENGTHS, potential=potential)
         assert_allclose(chain.log_partition[0], log_partition, atol=2e-6)
         assert_allclose(chain.marginals[0, 1], marginal, atol=2e-6)
     assert chain.marginals[0, 1, 0] == 0
@@ -254,7 +254,9 @@ def test_degenerate_shapes(shape, potential):
     transitions = jnp.zeros((shape[-2] - 1, shape[-1], shape[-1]))
     chain = Chain(scores, transitions, potential=potential)
     assert_allclose(chain.marginals, np.full(shape, 1 / shape[-1]), 1e-6)
-    gradient = jax.grad(lambda x: Chain(x, transitions, None, potential).loss(labels).sum())(scores)
+    gradient = jax.grad(
+        lambda x: Chain(x, transitions, None, potential=potential).loss(labels).sum()
+    )(scores)
     assert_allclose(gradient, chain.marginals - jax.nn.one_hot(labels, shape[-1]), atol=1e-6)
     assert chain.sample(KEY).shape == chain.most_probable().shape == shape[:-1]
     assert chain.top_k(2)[1].shape == (*shape[:-2], 2, shape[-2])
@@ -312,7 +314,7 @@ def test_the_fenchel_young_loss(alpha):
     @jax.jit
     def losses(scores, transitions, labels):
         def loss(transitions):
-            return Chain(scores, transitions, LENGTHS, potential).loss(labels)
+            return Chain(scores, transitions, LENGTHS, potential=potential).loss(labels)
 
         values, pullback = jax.vjp(loss, transitions)
         return values, pullback(WEIGHTS)[0]
@@ -337,7 +339,7 @@ def test_the_fenchel_young_loss(alpha):
 
 def test_a_sparse_chain_is_one_distribution():
     scores, transitions = model(scale=0.5)
-    chain = Chain(scores, transitions, LENGTHS, jp.Tsallis(2.0))
+    chain = Chain(scores, transitions, LENGTHS, potential=jp.Tsallis(2.0))
     paths = np.array(list(itertools.product(range(LABELS), repeat=POSITIONS)), np.int32)
     p = np.exp([np.asarray(chain.log_probability(np.tile(path, (BATCH, 1))))[0] for path in paths])
     assert 1 < (p > 0).sum() < len(p) / 2
@@ -354,7 +356,7 @@ def test_alpha_has_a_gradient():
     scores, transitions = model()
 
     def total(alpha):
-        chain = Chain(scores, transitions, LENGTHS, jp.Tsallis(alpha))
+        chain = Chain(scores, transitions, LENGTHS, potential=jp.Tsallis(alpha))
         return jnp.stack([chain.log_partition[0], chain.loss(PARTIAL)[0], chain.marginals[0, 2, 1]])
 
     def exact(alpha):
@@ -417,7 +419,7 @@ def test_a_bad_sequence_raises_or_fails_alone(argument, where, value, message):
 def test_every_method_notices_a_bad_sequence(potential, value, message):
     scores, transitions = model()
     scores[1, 1] = value
-    chain = Chain(scores, transitions, LENGTHS, potential)
+    chain = Chain(scores, transitions, LENGTHS, potential=potential)
     calls = [lambda: chain.log_partition, lambda: chain.marginals, lambda: chain.entropy]
     calls += [lambda: chain.log_probability(PARTIAL), chain.most_probable, lambda: chain.top_k(30)]
     for call in calls + [lambda: chain.sample(KEY, 20_000)] * (potential is None):
@@ -439,7 +441,7 @@ def test_every_method_notices_a_bad_sequence(potential, value, message):
         (lambda x, t: Chain(x, t, potential=jp.Tsallis(np.ones(3))), "one alpha"),
         (lambda x, t: Chain(x, t).loss(COMPLETE[0]), "`labels` has shape"),
         (
-            lambda x, t: Chain(x, t, LENGTHS, jp.LogBarrier()).loss(COMPLETE),
+            lambda x, t: Chain(x, t, LENGTHS, potential=jp.LogBarrier()).loss(COMPLETE),
             "regulariser is infinite",
         ),
         (lambda x, t: Chain(x, t).top_k(0), "`k`"),

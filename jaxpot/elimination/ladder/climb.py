@@ -11,7 +11,7 @@ from jaxpot.elimination.ladder.cutsets import affordable_conditioning, narrowing
 from jaxpot.elimination.ladder.diffusion import Diffusion, is_impossible
 from jaxpot.elimination.ladder.findings import Findings
 from jaxpot.elimination.ladder.phases import with_relabelled_phases
-from jaxpot.elimination.ladder.runs import GROUPS, Runs, run_cost
+from jaxpot.elimination.ladder.runs import GROUPS, SamplingRuns, run_cost
 from jaxpot.elimination.ladder.simplified import Simplified, with_fields
 from jaxpot.elimination.mini_bucket_sizes import (
     candidate_orders,
@@ -19,7 +19,7 @@ from jaxpot.elimination.mini_bucket_sizes import (
     splitting_cost,
     tighten,
 )
-from jaxpot.elimination.modes.problem import Problem
+from jaxpot.elimination.modes.problem import ModeProblem
 from jaxpot.elimination.modes.search import best_states
 from jaxpot.elimination.particles import Sampler
 from jaxpot.elimination.weighted_buckets import WeightedBuckets
@@ -103,7 +103,7 @@ class Ladder:
         improving = search.left - 0.025 * self.effort.left
         if findings.states.size and 10 * splitting_cost(self._structure) > search.left:
             return None
-        best, problem = None, Problem.of(self._structure, self._log_weights)
+        best, problem = None, ModeProblem.of(self._structure, self._log_weights)
         memory = min(self.memory, _MEMORY_FOR_SEARCH)
         try:
             for answer in best_states(problem, search, memory, None, False) if problem else ():
@@ -180,7 +180,7 @@ class Ladder:
         particles = min(effort.left / GROUPS / per_particle, _MOST_PARTICLES)
         for _ in range(2):
             particles = min(max(int(particles), _FEWEST_PARTICLES), most)
-            runs = Runs(self.problem, sampler, particles, self.findings.guess)
+            runs = SamplingRuns(self.problem, sampler, particles, self.findings.guess)
             while runs.count < GROUPS and runs.cost < self.effort.left / 2:
                 runs.add(self._random)
                 effort.spend(runs.cost)

@@ -3,7 +3,7 @@
 import numpy as np
 from jaxtyping import Float, Int
 
-from jaxpot.elimination.ladder.runs import Runs
+from jaxpot.elimination.ladder.runs import SamplingRuns
 from jaxpot.elimination.ladder.simplified import Simplified, with_fields
 from jaxpot.inference.solution import Solution
 from jaxpot.inference.status import Status
@@ -29,7 +29,7 @@ class Findings:
         self.problem, self.lower, self.upper = problem, -np.inf, np.inf
         self.guess: Float[np.ndarray, " state"] = np.repeat(1 / states, states)
         self.states: Int[np.ndarray, "variable count"] = np.zeros((len(states), 0), int)
-        self.runs: Runs | None = None
+        self.runs: SamplingRuns | None = None
         self.diffusion: Solution | None = None
 
     def add_states(self, states: Int[np.ndarray, "variable count"]) -> None:
@@ -48,7 +48,7 @@ class Findings:
         return float(self.lower - slack), float(self.upper + slack)
 
     @property
-    def trusted_runs(self) -> Runs | None:
+    def trusted_runs(self) -> SamplingRuns | None:
         """The runs, if they agree with each other and nothing shows that they miss a mode."""
         runs, states = self.runs, self.problem.structure.states
         if runs is None or (error := runs.standard_error) == np.inf:
@@ -99,7 +99,7 @@ class Findings:
         sampled = -np.inf if self.runs is None else self.runs.log_partition
         return max(lower, sampled - _MOST_OVERSHOOT) <= log_partition <= upper
 
-    def _confirms(self, runs: Runs, diffusion: Solution) -> bool:
+    def _confirms(self, runs: SamplingRuns, diffusion: Solution) -> bool:
         """Whether the diffusion's marginals are about as near the truth as the samples', or nearer.
 
         Their squared distance is the sum of the two squared errors.

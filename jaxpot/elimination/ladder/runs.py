@@ -12,7 +12,7 @@ GROUPS = 8
 _CHUNK = 2**18
 
 
-class Runs:
+class SamplingRuns:
     """Runs of one size, each weighted by its estimate of Z.
 
     They are dealt into a few groups, and the errors come from leaving out one group at a time.

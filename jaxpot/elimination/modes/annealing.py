@@ -9,7 +9,7 @@ from jaxtyping import Float, Int
 
 from jaxpot.elimination import flat
 from jaxpot.elimination.modes.colouring import colours
-from jaxpot.elimination.modes.problem import JointState, PerState, Problem, from_peak
+from jaxpot.elimination.modes.problem import JointState, ModeProblem, PerState, from_peak
 from jaxpot.models.model import equal_rows
 from jaxpot.regions.clusters import neighbours
 from jaxpot.regions.sets import Family
@@ -38,7 +38,7 @@ class _Sites(NamedTuple):
 class Annealer:
     """Gibbs sweeps on a problem in which a zero has become a large finite penalty."""
 
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, problem: ModeProblem) -> None:
         structure, self._starts = problem.structure, problem.starts
         kinds = np.stack([colours(neighbours(structure)), structure.states], axis=1)
         classes = list(equal_rows(kinds))

@@ -11,7 +11,7 @@ from jaxpot.elimination.junction.passes import max_product
 from jaxpot.elimination.junction.plan import plan_of
 from jaxpot.elimination.junction.tree import tree_of
 from jaxpot.elimination.modes.costs import seconds_to_plan, seconds_to_read, seconds_to_run
-from jaxpot.elimination.modes.problem import JointState, Problem
+from jaxpot.elimination.modes.problem import JointState, ModeProblem
 from jaxpot.elimination.orders import PrimalGraph
 from jaxpot.regions.sets import Family
 
@@ -19,7 +19,7 @@ _SHORT = 0.25  # In seconds.
 
 
 def best_within(
-    problem: Problem,
+    problem: ModeProblem,
     state: JointState,
     possible: Bool[np.ndarray, " state"],
     entries: int,
@@ -64,7 +64,9 @@ def ball(
     return inside[:size]
 
 
-def _keep(problem: Problem, whole: np.ndarray, possible: np.ndarray, effort: Effort) -> Problem:
+def _keep(
+    problem: ModeProblem, whole: np.ndarray, possible: np.ndarray, effort: Effort
+) -> ModeProblem:
     if (possible := possible | problem.agreeing(whole)).all():
         return problem
     effort.spend(seconds_to_read(problem))

@@ -16,7 +16,7 @@ import scipy.sparse
 from jaxtyping import Float, Int
 
 from jaxpot.elimination.modes.colouring import colours
-from jaxpot.elimination.modes.problem import Problem
+from jaxpot.elimination.modes.problem import ModeProblem
 from jaxpot.models.model import equal_rows
 from jaxpot.regions import sets
 from jaxpot.regions.clusters import chordless_cycles, neighbours
@@ -38,7 +38,7 @@ class _Stars(NamedTuple):
     tables: Float[np.ndarray, " inner"]
 
 
-class Dual:
+class DualDecomposition:
     """A problem's log-weights, shared out among its variables, its factors and some clusters.
 
     Attributes:
@@ -46,7 +46,7 @@ class Dual:
         seconds: the predicted time of a sweep.
     """
 
-    def __init__(self, problem: Problem, clusters: Sequence[np.ndarray] = ()) -> None:
+    def __init__(self, problem: ModeProblem, clusters: Sequence[np.ndarray] = ()) -> None:
         states, count = problem.structure.states, problem.structure.variables
         singles = np.arange(count)[:, None]
         wide = sets.distinct(sets.family([*problem.structure.scopes, *clusters], count))
@@ -91,7 +91,7 @@ class Dual:
             weights[outer] = entries
 
 
-def short_loops(problem: Problem, seconds: float, memory: float) -> list[np.ndarray]:
+def short_loops(problem: ModeProblem, seconds: float, memory: float) -> list[np.ndarray]:
     """Triangles and squares, smallest first, as many as leave time for enough sweeps."""
     structure = problem.structure
     entries = min(

@@ -19,7 +19,7 @@ from jaxpot.elimination.junction.passes import sum_product
 from jaxpot.elimination.junction.plan import plan_for
 from jaxpot.elimination.junction.tree import TooWideError, check_memory
 from jaxpot.elimination.modes import blocks, costs
-from jaxpot.elimination.modes.problem import ROUNDING, Answer, JointState, Problem
+from jaxpot.elimination.modes.problem import ROUNDING, BoundedState, JointState, ModeProblem
 from jaxpot.elimination.modes.relaxation import candidates
 from jaxpot.elimination.modes.search import best_states
 from jaxpot.elimination.simplify import restrict
@@ -33,8 +33,8 @@ _SOFTNESS = 0.5  # In nats.
 
 
 def best_queries(
-    problem: Problem, query: Bool[np.ndarray, " variable"], effort: Effort, memory: float
-) -> Iterator[Answer]:
+    problem: ModeProblem, query: Bool[np.ndarray, " variable"], effort: Effort, memory: float
+) -> Iterator[BoundedState]:
     """The best answer after each step. There is none if no state has positive weight."""
     check_memory(memory)
     # Constants in the tables would round away the differences between states.
@@ -45,7 +45,7 @@ def best_queries(
             is_proved = search.bound <= search.value + margin
             value, bound = search.value + offset, search.bound + margin + offset
             bound = value if is_proved else np.nextafter(bound, np.inf)
-            yield Answer(problem.whole(search.state), value, bound)
+            yield BoundedState(problem.whole(search.state), value, bound)
             if is_proved or effort.left <= 0:
                 return
 
@@ -57,7 +57,9 @@ class _Search:
         value: the logarithm of the state's summed weight, or NaN if that sum is too wide.
     """
 
-    def __init__(self, problem: Problem, query: np.ndarray, effort: Effort, memory: float) -> None:
+    def __init__(
+        self, problem: ModeProblem, query: np.ndarray, effort: Effort, memory: float
+    ) -> None:
         self._problem, self._query, self._effort, self._memory = problem, query, effort, memory
         self._random, self._block_size = np.random.default_rng(0), 4.0
         self.state: JointState | None = None

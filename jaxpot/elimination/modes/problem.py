@@ -22,7 +22,7 @@ PerState = Float[np.ndarray, " state"]
 ROUNDING = 1e-11
 
 
-class Answer(NamedTuple):
+class BoundedState(NamedTuple):
     """A joint state of the whole model, its log-weight, and a bound on that of every other."""
 
     state: Int[np.ndarray, " whole"]
@@ -35,7 +35,7 @@ class Answer(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Problem:
+class ModeProblem:
     """What is left of a whole model, once some of its states are ruled out.
 
     Its variables are those with several states left, and its factors read two or more of them.
@@ -55,7 +55,9 @@ class Problem:
     held: Int[np.ndarray, " whole"]
 
     @classmethod
-    def of(cls, structure: Structure, log_weights: Float[np.ndarray, " entry"]) -> "Problem | None":
+    def of(
+        cls, structure: Structure, log_weights: Float[np.ndarray, " entry"]
+    ) -> "ModeProblem | None":
         """A whole model, less the states that its zeros rule out. None means that none is left."""
         domains = Domains(structure, flat.tables(structure, -log_weights))
         possible = log_weights[flat.table_starts(structure)[-1] :] > -np.inf
@@ -122,7 +124,7 @@ class Problem:
         )
         return np.minimum.reduceat(places, self.starts) - self.starts
 
-    def centred(self) -> "Problem":
+    def centred(self) -> "ModeProblem":
         """The same, less a constant, so that the largest entry of each table is 0."""
         tables = [from_peak(tables).ravel() for _, tables in self.groups]
         peaks = self.largest(self.unary)
@@ -158,7 +160,7 @@ class Problem:
         # NaN is from a state that some table forbids outright.
         return np.where(np.isnan(gains), -np.inf, gains)
 
-    def keep(self, possible: Bool[np.ndarray, " state"]) -> "Problem":
+    def keep(self, possible: Bool[np.ndarray, " state"]) -> "ModeProblem":
         """The problem on the possible states, of which each variable must have one."""
         restriction = restrict(self.structure, possible)
         narrowed = Narrowed(restriction.structure, self.log_weights[restriction.entries])
@@ -177,7 +179,7 @@ class Problem:
                 constant += tables.sum()
         states, held, stays = self.states[possible], self.held.copy(), is_free.repeat(counts)
         held[self.variables] = states[starts]
-        return Problem(
+        return ModeProblem(
             Structure(wide, counts[is_free]),
             np.concatenate([*entries, unary[stays]]),
             float(constant + unary[~stays].sum()),

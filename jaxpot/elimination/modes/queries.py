@@ -21,13 +21,14 @@ from jaxpot.elimination.junction.queries import log_weights, planned
 from jaxpot.elimination.junction.tree import TooWideError
 from jaxpot.elimination.modes.marginal_map import best_queries
 from jaxpot.elimination.modes.on_device import best_of_sweeps
-from jaxpot.elimination.modes.problem import Answer, Problem
+from jaxpot.elimination.modes.problem import BoundedState, ModeProblem
 from jaxpot.elimination.modes.search import best_states
 from jaxpot.elimination.simplify import simplify
 from jaxpot.inference.inputs import Evidence, GivenEnergies, checked_inputs
 from jaxpot.inference.offsets import centred_on_host
 from jaxpot.inference.status import Status, error_of, input_status, require_success
-from jaxpot.models.model import Model, check_model, total_energy
+from jaxpot.models.builders import Factors
+from jaxpot.models.model import Model, as_model, total_energy
 from jaxpot.models.names import Names, subset
 from jaxpot.models.queries import query_array
 from jaxpot.printing import Brief
@@ -126,10 +127,13 @@ def most_probable(
     if query is not None:
         state = call_on_host(by_tree, jax.ShapeDtypeStruct(nowhere.shape, np.int32), weights)
     else:
-        problem, effort = Problem.of(structure, np.asarray(weights, np.float64)), Effort(None, WORK)
+        problem, effort = (
+            ModeProblem.of(structure, np.asarray(weights, np.float64)),
+            Effort(None, WORK),
+        )
         regions = _rows(graph.poset) if graph.poset.closed else None
         answers = best_states(problem, effort, memory, regions, progress) if problem else []
-        *_, last = Answer(nowhere, 0.0, 0.0), *_better(answers, effort, progress)
+        *_, last = BoundedState(nowhere, 0.0, 0.0), *_better(answers, effort, progress)
         state, gap = jnp.asarray(last.state.astype(np.int32)), last.bound - last.value
     failed = jnp.any(state < 0)
     state = require_success(state, input_status(bad, failed)) if throw else state
@@ -139,7 +143,7 @@ def most_probable(
 
 
 def infer_most_probable(
-    model: Model,
+    model: Model | Factors,
     clusters: str | Clusters | ClusterRule | None = None,
     *,
     seconds: float | None = None,
@@ -163,14 +167,14 @@ def infer_most_probable(
     >>> jp.infer_most_probable(model)
     Mode(state=[1, 0, 1, 0], energy=-3, exact=True, bound=-3)
     """
-    effort = Effort(seconds, WORK)
+    effort, model = Effort(seconds, WORK), as_model(model)
     problem, regions = _problem_of(model), None
     if clusters is not None:
         reduced = simplify(Structure(model.scopes, model.states), model.energies, model.evidence)
         assert reduced is not None
         regions = _rows(Poset(reduced.structure, clusters))  # pyright: ignore[reportArgumentType]
 
-    def mode(answer: Answer) -> Mode:
+    def mode(answer: BoundedState) -> Mode:
         energy = np.float64(model.energy(answer.state))
         return _on_host(answer.state, energy, energy if answer.is_proved else -answer.bound)
 
@@ -179,7 +183,7 @@ def infer_most_probable(
 
 
 def infer_marginal_map(
-    model: Model,
+    model: Model | Factors,
     query: Iterable[int | str],
     *,
     seconds: float | None = None,
@@ -200,7 +204,7 @@ def infer_marginal_map(
     >>> print(jp.infer_most_probable(model).state, jp.infer_marginal_map(model, [0]).state)
     [0 0] [1]
     """
-    effort = Effort(seconds, WORK)
+    effort, model = Effort(seconds, WORK), as_model(model)
     problem, variables = _problem_of(model), query_array(model, query)
     answers = best_queries(problem, np.isin(problem.variables, variables), effort, memory)
     modes = (
@@ -210,11 +214,10 @@ def infer_marginal_map(
     return _last(modes, on_answer, None if model.names is None else subset(model.names, variables))
 
 
-def _problem_of(model: Model) -> Problem:
-    check_model(model)
+def _problem_of(model: Model) -> ModeProblem:
     structure = Structure(model.scopes, model.states)
     observed = np.where(flat.agreeing(structure, model.evidence), 0, np.inf)
-    problem = Problem.of(structure, -np.concatenate([*map(np.ravel, model.energies), observed]))
+    problem = ModeProblem.of(structure, -np.concatenate([*map(np.ravel, model.energies), observed]))
     if problem is None:
         raise error_of(Status.IMPOSSIBLE)
     return problem
@@ -227,7 +230,9 @@ def _rows(poset: Poset) -> list[np.ndarray]:
     return [poset.variable_of_rank[rows] for rows in ranks]
 
 
-def _better(answers: Iterable[Answer], effort: Effort, progress: bool | None) -> Iterator[Answer]:
+def _better(
+    answers: Iterable[BoundedState], effort: Effort, progress: bool | None
+) -> Iterator[BoundedState]:
     """The answers that improve on the one before, with a progress bar for them all."""
     last = None
     with bar(100, "%", progress) as shown:

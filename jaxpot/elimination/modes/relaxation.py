@@ -11,7 +11,7 @@ from jaxpot.elimination.effort import Effort
 from jaxpot.elimination.junction.tree import tree_of
 from jaxpot.elimination.mini_bucket_sizes import buckets_within
 from jaxpot.elimination.modes.costs import seconds_to_plan
-from jaxpot.elimination.modes.problem import Problem
+from jaxpot.elimination.modes.problem import ModeProblem
 from jaxpot.elimination.orders import PrimalGraph, min_fill_orders
 from jaxpot.elimination.weighted_buckets import BYTES_PER_ENTRY, Choice, WeightedBuckets
 
@@ -42,7 +42,7 @@ class Candidates(NamedTuple):
 
 
 def candidates(
-    problem: Problem,
+    problem: ModeProblem,
     maximised: Bool[np.ndarray, " variable"],
     floor: float,
     softness: float,
@@ -73,7 +73,7 @@ def candidates(
 
 
 def _buckets(
-    problem: Problem, maximised: np.ndarray, seconds: float, memory: float, effort: Effort
+    problem: ModeProblem, maximised: np.ndarray, seconds: float, memory: float, effort: Effort
 ) -> Buckets:
     graph, planning = PrimalGraph.of(problem.structure), 2 * seconds_to_plan(problem)
     runs = int(np.clip(seconds / 4 / planning, 1, _MOST_ORDERS))

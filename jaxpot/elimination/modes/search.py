@@ -21,8 +21,14 @@ from jaxpot.elimination.junction.plan import plan_for, plan_of
 from jaxpot.elimination.junction.tree import TooWideError, check_memory, junction_tree
 from jaxpot.elimination.modes import blocks, costs
 from jaxpot.elimination.modes.annealing import Annealer
-from jaxpot.elimination.modes.dual import Dual, short_loops
-from jaxpot.elimination.modes.problem import ROUNDING, Answer, JointState, PerState, Problem
+from jaxpot.elimination.modes.dual import DualDecomposition, short_loops
+from jaxpot.elimination.modes.problem import (
+    ROUNDING,
+    BoundedState,
+    JointState,
+    ModeProblem,
+    PerState,
+)
 from jaxpot.elimination.modes.relaxation import candidates
 from jaxpot.inference.status import ConvergenceError
 from jaxpot.regions.clusters import neighbours
@@ -36,12 +42,12 @@ _BLOCK_SIZE = 2000
 
 
 def best_states(
-    problem: Problem,
+    problem: ModeProblem,
     effort: Effort,
     memory: float,
     clusters: Sequence[np.ndarray] | None,
     progress: bool | None,
-) -> Iterator[Answer]:
+) -> Iterator[BoundedState]:
     """The best answer after each step. There is none if no state has positive weight."""
     check_memory(memory)
     plan, cost = None, math.inf
@@ -72,7 +78,7 @@ def best_states(
     if plan is not None:
         value, state = max_product(plan, problem.log_weights, progress=progress)
         if (value := value + problem.constant) > -np.inf:
-            yield Answer(problem.whole(state), value, value)
+            yield BoundedState(problem.whole(state), value, value)
 
 
 class _Search:
@@ -85,7 +91,7 @@ class _Search:
 
     def __init__(
         self,
-        problem: Problem,
+        problem: ModeProblem,
         first: JointState,
         effort: Effort,
         memory: float,
@@ -101,11 +107,11 @@ class _Search:
         self._table = int(min(_BLOCK_TABLE, max(memory / 2**10, 2)))
         self._states_when_too_wide, self._round = len(problem.states), 0
 
-    def answers(self) -> Iterator[Answer]:
+    def answers(self) -> Iterator[BoundedState]:
         """The best answer after each step, until it is proved or the effort is spent."""
         for _ in itertools.chain([None], self._steps()):
             value, state = self._value + self._offset, self._problem.whole(self._state)
-            yield Answer(state, value, self._bound + self._offset if self._gap else value)
+            yield BoundedState(state, value, self._bound + self._offset if self._gap else value)
             if not self._gap or self._effort.left <= 0:
                 return
 
@@ -139,7 +145,7 @@ class _Search:
             clusters = self._problem.own_rows(self._clusters)
         else:
             clusters = short_loops(self._problem, seconds, self._memory) if self._round else []
-        dual, temperature = Dual(self._problem, clusters), math.inf
+        dual, temperature = DualDecomposition(self._problem, clusters), math.inf
         self._effort.spend(dual.seconds_to_build)
         phases = int(np.clip(seconds / dual.seconds / 4, 2, _TEMPERATURES))
         for phases_left in reversed(range(phases)):
@@ -163,7 +169,7 @@ class _Search:
                 yield self._keep(possible)
                 self._relaxed = dual.problem.keep(possible)
                 if phases_left:
-                    dual = Dual(self._relaxed)
+                    dual = DualDecomposition(self._relaxed)
                     self._effort.spend(dual.seconds_to_build)
         yield self._finish(max(min(4 * seconds, self._effort.left), _FIRST_TURN))
 

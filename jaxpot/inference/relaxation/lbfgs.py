@@ -20,7 +20,7 @@ WOLFE = 0.9
 MOST_TRIALS = 20
 
 
-class Problem(NamedTuple):
+class Minimisation(NamedTuple):
     """What stays fixed during a descent.
 
     Attributes:
@@ -51,7 +51,7 @@ class Descent(NamedTuple):
         return ~self.converged & ~self.failed
 
 
-def minimise(problem: Problem, flux: Vector, skips: Bool[Array, ""]) -> Descent:
+def minimise(problem: Minimisation, flux: Vector, skips: Bool[Array, ""]) -> Descent:
     """Descend from `flux`. The first step evaluates it, so that the dual is compiled once."""
     operators, zeros = problem.dual.operators, jnp.zeros_like(flux)
     duals = jnp.zeros(sum(len(block.counting.whole) for block in operators.blocks), flux.dtype)
@@ -132,17 +132,17 @@ class _Line(NamedTuple):
 
 
 @final
-class _LBFGS(Iteration[Problem, Descent]):
+class _LBFGS(Iteration[Minimisation, Descent]):
     """A step tries one point, and then either accepts it or narrows the line search."""
 
-    def init(self, problem: Problem, run: Descent) -> tuple[_History, _Line]:
+    def init(self, problem: Minimisation, run: Descent) -> tuple[_History, _Line]:
         zeros = run.point.gradient
         rings = jnp.zeros((MEMORY, *zeros.shape), zeros.dtype)
         history = _History(rings, rings, jnp.zeros(MEMORY, zeros.dtype), jnp.int32(0))
         return history, _Line.along(zeros, zeros)
 
     def step(
-        self, problem: Problem, run: Descent, state: tuple[_History, _Line]
+        self, problem: Minimisation, run: Descent, state: tuple[_History, _Line]
     ) -> tuple[Descent, tuple[_History, _Line]]:
         (history, line), dual, last = state, problem.dual, run.point
         trial = dual.at(last.flux + line.length * line.direction)

@@ -21,7 +21,7 @@ from jaxpot.inference.offsets import centres_host_energies
 from jaxpot.inference.readout import thermodynamics
 from jaxpot.inference.relaxation.derivatives import Minimum, entropy, implicit_beliefs, objective
 from jaxpot.inference.relaxation.dual import Dual, as_slots, as_vector, dot, proves_impossible
-from jaxpot.inference.relaxation.lbfgs import Descent, Problem, minimise
+from jaxpot.inference.relaxation.lbfgs import Descent, Minimisation, minimise
 from jaxpot.inference.relaxation.rows import prepared
 from jaxpot.inference.scaling import ScaledEnergies, scale
 from jaxpot.inference.search.starts import WarmStart, warm_flux, warm_start
@@ -64,8 +64,8 @@ def relax(
     graph: RegionGraph,
     energies: GivenEnergies,
     potential: Potential,
-    beta: ArrayLike = 1.0,
     *,
+    beta: ArrayLike = 1.0,
     evidence: Evidence = None,
     init: Solution | None = None,
     tol: ArrayLike | None = None,
@@ -127,7 +127,7 @@ def relax(
 
 
 def _check_potential(potential: Potential, dtype: DTypeLike) -> None:
-    check_type(potential, Potential, "a potential, such as jp.Tsallis(1.5)", "beta comes after it")
+    check_type(potential, Potential, "a potential, such as jp.Tsallis(1.5)")
     require_all(None, [each for each in potential._requirements(dtype) if not is_traced(each[0])])
 
 
@@ -219,7 +219,7 @@ def _descend(
     start = operators.zero_slots(dtype) if warm is None else warm_flux(scaled, warm)[0]
     largest_flux = (1 + scaled.largest) / jnp.finfo(dtype).eps
     dual = Dual(operators, scaled.potential, potential)
-    problem = lax.stop_gradient(Problem(dual, tolerances, max_steps, largest_flux))
+    problem = lax.stop_gradient(Minimisation(dual, tolerances, max_steps, largest_flux))
     run = minimise(problem, as_vector(start, dtype), skips=scaled.status != Status.CONVERGED)
     status = iteration_status(run.converged, run.point.residual)
     is_impossible = ~run.converged & proves_impossible(problem.dual, run.point.flux)

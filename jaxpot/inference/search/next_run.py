@@ -5,7 +5,7 @@ from jaxtyping import Array, Bool, Int
 
 from jaxpot.inference.pytrees import tree_sum, tree_where
 from jaxpot.inference.search.starts import LEANING, noise
-from jaxpot.inference.search.state import Phase, Plan, Search, least_tolerance
+from jaxpot.inference.search.state import Phase, Search, SearchPlan, least_tolerance
 from jaxpot.inference.solvers.convergence import Iterate, Problem
 from jaxpot.regions.operators import Slots
 
@@ -16,14 +16,14 @@ ROUGH_SWEEPS, CHECK_SWEEPS = 100, 300
 RANDOM_START = 4.0
 
 
-def finest_tolerance(plan: Plan) -> Array:
+def finest_tolerance(plan: SearchPlan) -> Array:
     """No amplification that matters can hide an error behind a residual this small."""
     return jnp.maximum(1e-5 * plan.accuracy, least_tolerance(plan.accuracy))
 
 
 def set_up(
     problem: Problem,
-    plan: Plan,
+    plan: SearchPlan,
     search: Search,
     phase: Int[Array, ""],
     must_improve: Bool[Array, ""],
@@ -67,7 +67,9 @@ def set_up(
     )
 
 
-def _next_flux(problem: Problem, plan: Plan, search: Search, run: Iterate, phase: Array) -> Slots:
+def _next_flux(
+    problem: Problem, plan: SearchPlan, search: Search, run: Iterate, phase: Array
+) -> Slots:
     sweep, penalties, is_start = problem.sweep, plan.order.penalties, phase == Phase.ROUGH
     starts_made = search.starts_made
 

@@ -32,7 +32,7 @@ WORK, LEAST_WORK = 8, 2**20
 FURTHEST_AXES = 3
 
 
-class Model(NamedTuple):
+class ShiftedModel(NamedTuple):
     """Energies whose least is 0 in each factor.
 
     Attributes:
@@ -85,7 +85,7 @@ class _Clusters(NamedTuple):
     can_grow: Bool[Array, ""]
 
 
-def ordered_state(model: Model, most_states: int) -> Int[Array, " variable"]:
+def ordered_state(model: ShiftedModel, most_states: int) -> Int[Array, " variable"]:
     index, variables = model.factors, len(model.observed)
     work = max(LEAST_WORK, WORK * model.joined.size) // variables
     count = max(1, min(most_states, int(work**0.5)))
@@ -117,7 +117,7 @@ def ordered_state(model: Model, most_states: int) -> Int[Array, " variable"]:
     return _compose(end.candidates, take(_argmin(end.energies), (slice(None), end.root)))[0]
 
 
-def _links(model: Model, widest_rest: int) -> _Links:
+def _links(model: ShiftedModel, widest_rest: int) -> _Links:
     """A link has no strength if an end is observed, or its factor has too many other states."""
 
     def fields(factors: FactorList, left: int, right: int) -> list[Array]:
@@ -162,7 +162,7 @@ def _choose_links(links: _Links, root: Array) -> tuple[_Links, Bool[Array, " var
 
 
 def _join(
-    model: Model, clusters: _Clusters, link: _Links, joins: Array, widest_rest: int
+    model: ShiftedModel, clusters: _Clusters, link: _Links, joins: Array, widest_rest: int
 ) -> tuple[Array, Array]:
     """Each root's parent, and the candidate that it takes for each of the parent's."""
     left_root, right_root = take(clusters.root, link.left), take(clusters.root, link.right)
@@ -184,7 +184,7 @@ def _join(
     return parent, jnp.where(joins[None], choices, _rows(choices.shape))
 
 
-def _rest_entries(model: Model, link: _Links, count: int) -> Int[Array, "rest root"]:
+def _rest_entries(model: ShiftedModel, link: _Links, count: int) -> Int[Array, "rest root"]:
     """The entries of each link's factor where both ends are in state 0. The last one repeats."""
     entries = _rows((count, len(link.left)))
     if count == 1:
@@ -214,7 +214,9 @@ def _follow_to_roots(parent: Array, choices: Array) -> tuple[Array, Array]:
     )[:2]
 
 
-def _inner_energies(model: Model, root: Array, candidates: Array) -> tuple[Array, Bool[Array, ""]]:
+def _inner_energies(
+    model: ShiftedModel, root: Array, candidates: Array
+) -> tuple[Array, Bool[Array, ""]]:
     """By root, the energy of the factors inside its cluster; and whether a coupling is in none."""
     owners, inside, split = [], [], []
     free_root = fusion_barrier(jnp.where(model.observed < 0, root, -1))

@@ -13,7 +13,7 @@ from jaxpot.inference.pytrees import tree_sum, tree_where
 from jaxpot.inference.search.components import best_of_each, sum_by_component
 from jaxpot.inference.search.forwarding import jit_without_copies
 from jaxpot.inference.search.next_run import ROUGH_TOLERANCE, finest_tolerance, set_up
-from jaxpot.inference.search.state import Estimate, Phase, Plan, Search, least_tolerance
+from jaxpot.inference.search.state import Estimate, Phase, Search, SearchPlan, least_tolerance
 from jaxpot.inference.solvers.convergence import SWEEPS_PER_CHECK, Iterate, Problem
 from jaxpot.inference.status import Status, iteration_status
 from jaxpot.inference.sweeps.sweep import advance, rounding_errors
@@ -32,7 +32,7 @@ QUICK_SWEEPS = 40
 LARGE_CHANGE = 1.0
 
 
-def conclude(problem: Problem, plan: Plan | None, search: Search) -> Search:
+def conclude(problem: Problem, plan: SearchPlan | None, search: Search) -> Search:
     """Take in the run that has been made, and set up the next, unless it is `unfinished`.
 
     Outside `jit`, the review is compiled only once it turns out to be needed.
@@ -47,7 +47,7 @@ def conclude(problem: Problem, plan: Plan | None, search: Search) -> Search:
 
 
 @jit_without_copies
-def _end(plan: Plan | None, search: Search) -> tuple[Search, Bool[Array, ""]]:
+def _end(plan: SearchPlan | None, search: Search) -> tuple[Search, Bool[Array, ""]]:
     """The search if this run is its last, and whether that is in doubt."""
     run = search.run
     ended = search._replace(
@@ -85,7 +85,7 @@ class _Outcome(NamedTuple):
 
 
 @jit_without_copies
-def _review(problem: Problem, plan: Plan, search: Search) -> Search:
+def _review(problem: Problem, plan: SearchPlan, search: Search) -> Search:
     run, estimate, rounding = _measure(problem, plan, search)
     search = search._replace(run=run)
     outcome = fusion_barrier(_compare(problem, plan, search, estimate, rounding))
@@ -113,7 +113,7 @@ def _sweeps_to_rest(run: Iterate) -> Float[Array, ""]:
 
 
 def _measure(
-    problem: Problem, plan: Plan, search: Search
+    problem: Problem, plan: SearchPlan, search: Search
 ) -> tuple[Iterate, Estimate, Float[Array, ""]]:
     """The run with the best of each component, its estimate, and the rounding error of ln Z.
 
@@ -151,7 +151,7 @@ def _measure(
 
 
 def _compare(
-    problem: Problem, plan: Plan, search: Search, estimate: Estimate, rounding: Array
+    problem: Problem, plan: SearchPlan, search: Search, estimate: Estimate, rounding: Array
 ) -> _Outcome:
     run, best, old = search.run, search.best, search.estimate
     distance = problem.sweep.residual(best.log_marginals, run.log_marginals)
@@ -173,7 +173,7 @@ def _compare(
     )
 
 
-def _tolerance(plan: Plan, run: Iterate, residual: Array, error: Array) -> Float[Array, ""]:
+def _tolerance(plan: SearchPlan, run: Iterate, residual: Array, error: Array) -> Float[Array, ""]:
     """The residual that would give the accuracy. One lucky run may loosen it only a little."""
     return jnp.fmin(residual * plan.accuracy / 4 / error, 4 * run.tol)
 
@@ -186,12 +186,12 @@ def _is_ordered_start(search: Search) -> Bool[Array, ""]:
     return (search.starts_made == 2) & (search.phase <= Phase.FINISH)
 
 
-def _is_same_equilibrium(plan: Plan, search: Search, outcome: _Outcome) -> Bool[Array, ""]:
+def _is_same_equilibrium(plan: SearchPlan, search: Search, outcome: _Outcome) -> Bool[Array, ""]:
     finished = jnp.minimum(plan.accuracy / 2, SAME_EQUILIBRIUM)
     return outcome.distance < jnp.where(search.phase == Phase.ROUGH, SAME_EQUILIBRIUM, finished)
 
 
-def _start_wins(plan: Plan, search: Search, outcome: _Outcome) -> Bool[Array, ""]:
+def _start_wins(plan: SearchPlan, search: Search, outcome: _Outcome) -> Bool[Array, ""]:
     """Just below a critical point, a saddle has the ln Z of the ordered phase, to rounding."""
     wins_a_tie = _is_ordered_start(search) & (outcome.distance < NEARBY_EQUILIBRIUM)
     is_better = outcome.gain > jnp.where(wins_a_tie, -outcome.rounding, outcome.rounding)
@@ -209,26 +209,26 @@ def _error_shown(search: Search, outcome: _Outcome) -> Float[Array, ""]:
     return jnp.where(search.estimate.is_flat, 2, 1) * outcome.distance
 
 
-def _push_disagrees(plan: Plan, search: Search, outcome: _Outcome) -> Bool[Array, ""]:
+def _push_disagrees(plan: SearchPlan, search: Search, outcome: _Outcome) -> Bool[Array, ""]:
     allowed = jnp.where(_is_at_floor(search.best), plan.accuracy, plan.accuracy / 2)
     return _push_measures_error(search, outcome) & (_error_shown(search, outcome) > allowed)
 
 
-def _start_confirms(plan: Plan, search: Search, outcome: _Outcome) -> Bool[Array, ""]:
+def _start_confirms(plan: SearchPlan, search: Search, outcome: _Outcome) -> Bool[Array, ""]:
     """The ordered start is itself a push, along the direction that is slow at a transition."""
     comes_back = outcome.converged & _is_same_equilibrium(plan, search, outcome)
     has_rates = outcome.estimate.is_trusted & ~search.best.is_accelerated
     return _is_ordered_start(search) & comes_back & has_rates
 
 
-def _is_disordered(plan: Plan, search: Search, outcome: _Outcome) -> Bool[Array, ""]:
+def _is_disordered(plan: SearchPlan, search: Search, outcome: _Outcome) -> Bool[Array, ""]:
     """Whether the first run soon ended so far above a frustrated state that no order can win."""
     entropy = outcome.estimate.log_partition - plan.order.log_weight
     is_quick = (search.phase == Phase.FIRST) & (search.run.steps <= QUICK_SWEEPS)
     return is_quick & plan.order.is_frustrated & (entropy > plan.order.most_entropy / 2)
 
 
-def _is_familiar(plan: Plan, estimate: Estimate) -> Bool[Array, ""]:
+def _is_familiar(plan: SearchPlan, estimate: Estimate) -> Bool[Array, ""]:
     """Whether an earlier search serves for this warm start too, as it must in training.
 
     It does not if the known state is nearly as good, since its phase may have become the better.
@@ -238,7 +238,7 @@ def _is_familiar(plan: Plan, estimate: Estimate) -> Bool[Array, ""]:
     return is_similar & (entropy >= plan.order.most_entropy / 4)
 
 
-def _update_best(plan: Plan, search: Search, outcome: _Outcome) -> Search:
+def _update_best(plan: SearchPlan, search: Search, outcome: _Outcome) -> Search:
     run, best, phase = search.run, search.best, search.phase
     old, new = search.estimate, outcome.estimate
     continues = outcome.converged & ((phase == Phase.FIRST) | (phase == Phase.POLISH))
@@ -271,7 +271,7 @@ def _update_best(plan: Plan, search: Search, outcome: _Outcome) -> Search:
 
 
 def _next_phase(
-    problem: Problem, plan: Plan, search: Search, outcome: _Outcome, is_metastable: Array
+    problem: Problem, plan: SearchPlan, search: Search, outcome: _Outcome, is_metastable: Array
 ) -> Int[Array, ""]:
     best, estimate, phase = search.best, search.estimate, search.phase
     # ln Z is off by about the square of the residual on each region, but near a transition by more.

@@ -19,7 +19,7 @@ from jaxpot.inference.search import starts as starting
 from jaxpot.inference.search.components import Components, components_of
 from jaxpot.inference.search.forwarding import jit_without_copies
 from jaxpot.inference.search.starts import Order, WarmStart
-from jaxpot.inference.search.state import Plan, Search, least_tolerance
+from jaxpot.inference.search.state import Search, SearchPlan, least_tolerance
 from jaxpot.inference.solution import Solution
 from jaxpot.inference.solvers.convergence import (
     ERROR_PER_TOLERANCE,
@@ -45,7 +45,7 @@ SETTLING = 40
 _scale = jax.jit(scale)
 
 
-class Loops(NamedTuple):
+class LoopSettings(NamedTuple):
     """What matters only if the regions are no tree.
 
     Attributes:
@@ -78,7 +78,7 @@ class Settings(NamedTuple):
     max_steps: ArrayLike
     step_sizes: tuple[ArrayLike, ArrayLike]
     tree_steps: int
-    loops: Loops | None
+    loops: LoopSettings | None
 
 
 def checked_settings(
@@ -130,7 +130,7 @@ def checked_settings(
     if not starts and (has_one_equilibrium or (not is_traced(perturb) and not np.any(perturb))):
         starts = 1
     has_couplings = graph.factor_index.couplings or graph.terms.structured
-    loops = Loops(
+    loops = LoopSettings(
         starts,
         graph.factor_index if starts != 1 and has_couplings else None,
         components_of(graph) if starts != 1 else None,
@@ -145,7 +145,7 @@ def checked_settings(
 
 def prepare(
     inputs: Inputs, settings: Settings
-) -> tuple[ScaledEnergies, Problem, Plan | None, Search]:
+) -> tuple[ScaledEnergies, Problem, SearchPlan | None, Search]:
     scaled = frozen = _scale(*inputs)
     if is_traced((inputs, settings)):
         inputs, settings, frozen = lax.stop_gradient((inputs, settings, scaled))
@@ -162,7 +162,7 @@ def prepare(
 @jit_without_copies
 def _begin(
     inputs: Inputs, settings: Settings, frozen: ScaledEnergies, order: Order | None
-) -> tuple[Problem, Plan | None, Search]:
+) -> tuple[Problem, SearchPlan | None, Search]:
     operators, dtype = inputs.operators, inputs.beta.dtype
     first_step, safe_step = (jnp.asarray(step, dtype) for step in settings.step_sizes)
     tolerances = jnp.array(settings.tolerances, dtype)
@@ -220,13 +220,13 @@ def _given_start(inputs: Inputs, settings: Settings, scaled: ScaledEnergies) -> 
     return tuple(starting.ordering_strength(scaled) * part for part in differences), unrelated
 
 
-def _plan(loops: Loops, order: Order, tol: Array, change: Array) -> Plan:
+def _plan(loops: LoopSettings, order: Order, tol: Array, change: Array) -> SearchPlan:
     has_init = jnp.isfinite(change) | (loops.first_state is not None)
     asked, perturb = jnp.int32(loops.starts), jnp.asarray(loops.perturb, tol.dtype)
     is_enough = order.is_weak | (perturb == 0)
     usual = jnp.where(is_enough, 1, jnp.where(has_init, 3, 2))
     accuracy = accuracy_of(tol)
-    return Plan(
+    return SearchPlan(
         order,
         loops.components,
         starts=jnp.where(asked > 0, asked, usual),

@@ -12,6 +12,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 from jaxpot._backend.barriers import opaque
 from jaxpot._backend.unrolling import cond_on_any
 from jaxpot._errors import is_traced
+from jaxpot.checks import WrongType
 from jaxpot.factors.forbidden import is_forbidden
 from jaxpot.inference.inputs import Inputs
 from jaxpot.inference.joint_states import penalties
@@ -19,7 +20,7 @@ from jaxpot.inference.pytrees import tree_max, tree_where
 from jaxpot.inference.scaling import ScaledEnergies
 from jaxpot.inference.search.couplings import are_weak, coupling_ranges, energy_ranges
 from jaxpot.inference.search.forwarding import jit_without_copies
-from jaxpot.inference.search.ordered_state import Model, ordered_state
+from jaxpot.inference.search.ordered_state import ShiftedModel, ordered_state
 from jaxpot.inference.search.plain_states import plain_states, structured_totals
 from jaxpot.inference.solution import Solution
 from jaxpot.inference.sweeps.sweep import largest_move
@@ -67,7 +68,7 @@ def warm_start(operators: Operators, init: Solution | None) -> WarmStart | None:
     if init is None:
         return None
     if not isinstance(init, Solution) or init.flux is None or init.potential is None:
-        raise ValueError("init must be a solution from jp.solve or jp.diffuse")
+        raise WrongType("init must be a solution from jp.solve or jp.diffuse")
     wanted = [block.slots_shape for block in operators.outer]
     wanted += [block.shape for block in operators.blocks]
     if [part.shape for part in (*init.flux, *init.potential)][: len(wanted)] != wanted:
@@ -145,7 +146,9 @@ def _search_order(
         _observed(inputs, index),
         jnp.minimum(ranges.astype(dtype), 1 + scaled.largest),
     )
-    model = Model(index, join([jnp.zeros(0, dtype), *scaled.factor_tables]), strengths, observed)
+    model = ShiftedModel(
+        index, join([jnp.zeros(0, dtype), *scaled.factor_tables]), strengths, observed
+    )
     candidates = [ordered_state(model, inputs.terms.shapes[-1][0])[None]] if index.couplings else []
     if inputs.terms.unlisted:
         candidates.append(plain_states(inputs, scaled, index.states))

@@ -28,7 +28,7 @@ class Phase(enum.IntEnum):
     DONE = 5
 
 
-class Plan(NamedTuple):
+class SearchPlan(NamedTuple):
     """What stays fixed over the runs.
 
     Attributes:
@@ -97,7 +97,7 @@ class Search(NamedTuple):
     status: Int[Array, ""]
 
     @staticmethod
-    def begin(problem: Problem, plan: Plan | None, run: Iterate) -> "Search":
+    def begin(problem: Problem, plan: SearchPlan | None, run: Iterate) -> "Search":
         nothing, zero = jnp.full_like(run.tol, -jnp.inf), jnp.zeros_like(run.tol)
         components = plan and plan.components
         estimate = Estimate(

@@ -14,7 +14,7 @@ from jaxtyping import Array, Bool, Int
 
 from jaxpot._backend.unrolling import cond_on_any
 from jaxpot.factors.forbidden import is_forbidden
-from jaxpot.factors.interface import Factors
+from jaxpot.factors.interface import MessageRule
 from jaxpot.inference.pytrees import tree_sum, tree_where
 from jaxpot.inference.solvers.anderson import Anderson
 from jaxpot.inference.solvers.convergence import SWEEPS_PER_CHECK, Iterate, Problem
@@ -119,7 +119,7 @@ def _descend(problem: Problem, bound: _Bound, sweeps: Int[Array, ""]) -> _Bound:
         for block, one in zip(maximal, ones, strict=True)
     ]
 
-    def marginals_of(own: Factors, block: Block, energy: Array, multipliers: Array) -> Array:
+    def marginals_of(own: MessageRule, block: Block, energy: Array, multipliers: Array) -> Array:
         return own.beliefs(block, energy, jnp.zeros_like(multipliers), multipliers).log_marginals
 
     def log_belief(block: Block, own: Array, pull: Array, holders: Array, anchor: Array) -> Array:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxpot._backend.unrolling import cond_on_any
 from jaxpot._errors import is_traced
 from jaxpot._module import Module
+from jaxpot.checks import WrongType
 from jaxpot.inference.solvers.convergence import Iterate, Problem
 from jaxpot.inference.solvers.damped import Damped
 from jaxpot.inference.solvers.double_loop import DoubleLoop
@@ -36,7 +37,7 @@ class Fallback(Module):
         flat: list[Solver] = []
         for solver in solvers or (Damped(), DoubleLoop(accelerate_first=True)):
             if not isinstance(solver, Solver | Fallback):
-                raise ValueError(f"solver must be {_KINDS}, not {solver!r}")
+                raise WrongType(f"solver must be {_KINDS}, not {solver!r}")
             flat += solver.solvers if isinstance(solver, Fallback) else [solver]
         self.solvers = tuple(flat)
 

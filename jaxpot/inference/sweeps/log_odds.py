@@ -12,7 +12,7 @@ from jaxtyping import Array
 from jaxpot._backend.barriers import fusion_barrier
 from jaxpot._backend.exp_log import exp_of_negative
 from jaxpot._backend.short_axes import reduce_axis
-from jaxpot.factors.interface import Factors
+from jaxpot.factors.interface import MessageRule
 from jaxpot.factors.log_odds import Odds, log_normaliser, to_log_odds, to_pairs
 from jaxpot.inference.pytrees import tree_max
 from jaxpot.inference.sweeps.sweep import Gathered, Sweep
@@ -24,7 +24,7 @@ class LogOddsSweep(Sweep):
     """For operators that have `odds`, and factors that take and return log-odds."""
 
     operators: Operators
-    factors: tuple[Factors, ...]
+    factors: tuple[MessageRule, ...]
 
     def residual(self, log_below: Slots, log_marginals: Slots) -> Array:
         def variation(first: Odds, second: Odds) -> Array:

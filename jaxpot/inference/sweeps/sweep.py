@@ -16,7 +16,7 @@ from jaxtyping import Array, ArrayLike, Float
 from jaxpot._backend.barriers import fusion_barrier
 from jaxpot._backend.short_axes import clipped
 from jaxpot.factors.forbidden import is_forbidden
-from jaxpot.factors.interface import Factors
+from jaxpot.factors.interface import MessageRule
 from jaxpot.factors.structured import StructuredFactors
 from jaxpot.inference.pytrees import tree_sum
 from jaxpot.regions.blocks import Block
@@ -74,7 +74,7 @@ class Sweep(eqx.Module):
     """A sweep, and the encoding in which it holds the slots: those of `Beliefs`, and the flux."""
 
     operators: eqx.AbstractVar[Operators]
-    factors: eqx.AbstractVar[tuple[Factors, ...]]
+    factors: eqx.AbstractVar[tuple[MessageRule, ...]]
 
     @property
     def structured(self) -> tuple[StructuredFactors, ...]:

@@ -8,7 +8,7 @@ from jaxtyping import Array
 
 from jaxpot._backend.barriers import opaque
 from jaxpot._backend.short_axes import Reduction
-from jaxpot.factors.interface import Factors
+from jaxpot.factors.interface import MessageRule
 from jaxpot.factors.tables import DenseTables
 from jaxpot.inference.pytrees import tree_max
 from jaxpot.inference.sweeps.sweep import Gathered, Sweep
@@ -21,11 +21,14 @@ class TableSweep(Sweep):
     """Sum-product, or max-product with `how="max"`. By default the factors are dense tables."""
 
     operators: Operators
-    factors: tuple[Factors, ...]
+    factors: tuple[MessageRule, ...]
     how: Reduction = eqx.field(static=True)
 
     def __init__(
-        self, operators: Operators, factors: tuple[Factors, ...] = (), how: Reduction = "logsumexp"
+        self,
+        operators: Operators,
+        factors: tuple[MessageRule, ...] = (),
+        how: Reduction = "logsumexp",
     ) -> None:
         self.operators, self.how = operators, how
         self.factors = factors or (DenseTables(how),) * len(operators.outer)

@@ -67,6 +67,7 @@ class Chain(Brief):
         scores: Float[ArrayLike, "*batch positions labels"],
         transitions: Float[ArrayLike, "... labels labels"],
         lengths: Int[ArrayLike, "*#batch"] | Sequence[int] | None = None,
+        *,
         potential: Potential | None = None,
     ) -> None:
         self.scores, self.transitions = as_float(scores), as_float(transitions)
