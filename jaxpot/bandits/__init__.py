@@ -1,5 +1,6 @@
 """Online learners, the environments that they play against, and a batched simulator."""
 
+from jaxpot.bandits.contexts import Classification, Linear
 from jaxpot.bandits.environments import (
     Bernoulli,
     ConstrainedAdversary,
@@ -17,6 +18,7 @@ from jaxpot.online.estimators import (
     ImportanceWeighted,
     ReducedVariance,
 )
+from jaxpot.online.experts import exp4
 from jaxpot.online.interface import Learner
 from jaxpot.online.learner import INF, LearnerState
 from jaxpot.online.parts import Aggregator, Estimator, Round, Schedule, Step
@@ -32,6 +34,7 @@ from jaxpot.online.presets import (
     putta_agrawal,
     tsallis_inf,
 )
+from jaxpot.online.regression import greedy, lin_ucb, square_cb
 from jaxpot.online.schedules import AdaHedgeRate, Anytime, ScaleFreeMix, ScaleFreeRate, Tuned
 from jaxpot.online.semibandit import SemiBanditHybrid
 from jaxpot.online.thompson import thompson
@@ -41,6 +44,7 @@ __all__ = [
     "Aggregator",
     "Anytime",
     "Bernoulli",
+    "Classification",
     "ConstrainedAdversary",
     "Environment",
     "Estimator",
@@ -52,6 +56,7 @@ __all__ = [
     "ImportanceWeighted",
     "Learner",
     "LearnerState",
+    "Linear",
     "OMD",
     "ReducedVariance",
     "Replay",
@@ -67,14 +72,18 @@ __all__ = [
     "adahedge",
     "exp3",
     "exp3_ix",
+    "exp4",
+    "greedy",
     "hedge",
     "hybrid",
     "kl_ucb",
+    "lin_ucb",
     "log_barrier",
     "osmd",
     "poly_inf",
     "putta_agrawal",
     "simulate",
+    "square_cb",
     "thompson",
     "tsallis_inf",
     "ucb",
