@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from benchmarks import results, tables
+from benchmarks import headlines, results, tables
 
 PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
 
@@ -18,6 +18,7 @@ def write():
         found = {suite: tables.table(runs) for suite, runs in suites.items()}
         if results.RELEASE in suites:
             found[results.RELEASE] = tables.comparison_table(suites[results.RELEASE][0]["rows"])
+        found["headlines"] = headlines.table(suites)
         found["summary"] = tables.summary(suites)
         for name, (description, figure) in plots.draw(suites).items():
             image = f"images/{name}{'' if device == 'cpu' else f'-{device}'}.svg"
