@@ -15,7 +15,7 @@ from jaxpot._backend.barriers import fusion_barrier
 from jaxpot._backend.exp_log import finite_log
 from jaxpot._backend.short_axes import clipped, larger
 from jaxpot.online.arms import Mask, PerArm
-from jaxpot.online.confidence import highest_odds
+from jaxpot.online.confidence import kl_bound
 
 # A normal variable is beyond this with probability 4e-8.
 _NORMAL_RANGE = 5.5
@@ -106,14 +106,19 @@ def _grid(a: PerArm, b: PerArm, where: Mask) -> tuple[Array, Array, Array]:
     No density starts above the first point, so a narrow one can only lie close to it. A spacing
     that grows geometrically from there suits all of them.
     """
-    lower = jnp.where(where, -jnp.log(highest_odds(b, a, _TAIL)), -jnp.inf)
-    upper = jnp.where(where, jnp.log(highest_odds(a, b, _TAIL)), -jnp.inf)
+    lower = jnp.where(where, -_highest_log_odds(b, a), -jnp.inf)
+    upper = jnp.where(where, _highest_log_odds(a, b), -jnp.inf)
     start = lower.max(0, keepdims=True)
     narrowest = jnp.where(upper > start, upper - lower, jnp.inf).min(0, keepdims=True)[None]
     step = jnp.log1p((upper.max(0, keepdims=True) - start)[None] / narrowest) / (_GRID_POINTS - 1)
     number = jnp.arange(_GRID_POINTS, dtype=a.dtype).reshape(-1, *[1] * a.ndim)
     offsets = narrowest * jnp.expm1(step * number)
     return fusion_barrier((start, offsets, step * (offsets + narrowest)))
+
+
+def _highest_log_odds(a: PerArm, b: PerArm) -> PerArm:
+    """Where the density of the log-odds of Beta(a, b) is taken to end."""
+    return jnp.log(jnp.expm1(kl_bound(a, b, _TAIL)))
 
 
 def _density(a: Array, b: Array, from_mode: Float[Array, "points arms *runs"]) -> Array:

@@ -47,30 +47,32 @@ class KLUCB(Optimist):
     """See `kl_ucb`."""
 
     def _bounds(self, state: Tally, pulls: PerArm, log_t: PerRun) -> PerArm:
-        return highest_odds(state.rewards(), state.losses(), log_t)
+        losses = state.losses()
+        bounds = kl_bound(state.rewards(), losses, log_t)
+        # All the arms that have lost nothing tie at q = 1.
+        return jnp.where(losses > 0, bounds, jnp.finfo(bounds.dtype).max)
 
 
-def highest_odds(rewards: Array, losses: Array, level: Array | float) -> Array:
-    """q / (1 - q) for the largest q with n kl(r, q) <= level, given the sums n r and n (1 - r).
+def kl_bound(rewards: Array, losses: Array, level: Array | float) -> Array:
+    """-ln(1 - q) for the largest q with n kl(r, q) <= level, given the sums n r and n (1 - r).
 
-    The odds keep the digits of q near both 0 and 1. They stop growing at 1 - q of about 1e-26.
+    Unlike q, that tells bounds apart however close to 1 they are.
     """
     # In x = ln((1 - r) / (1 - q)), with e = 1 - exp(-x) and the odds o of r, the equation is
     # x - o ln(1 + e / o) = level / losses. Its left side goes smoothly from x^2 / 2r to x.
-    losses = larger(losses, 1e-9)
-    odds, target = larger(rewards, 1e-15) / losses, smaller(level / losses, 60.0)
-    odds, target = fusion_barrier((odds, target))
+    losses = larger(losses, 1e-10)
+    odds, target = fusion_barrier((larger(rewards, 1e-15) / losses, level / losses))
     # The start is right in both limits, and its two constants were fitted in between. From it, one
     # of Halley's steps is accurate to float32 for every r and level, and two to float64.
     width = jnp.sqrt(2 * target * odds / (1 + odds))
     x = fusion_barrier(target + width * odds / (odds + width * (0.5 * odds + 0.14)))
     for _ in range(1 if x.dtype == jnp.float32 else 2):
-        growth = expm1_of_positive(x)
+        growth = expm1_of_positive(smaller(x, 60.0))
         e = fusion_barrier(growth / (1 + growth))
         excess = fusion_barrier(x - odds * log1p_of_positive(e / odds) - target)
         step = excess * e * (odds + e) / ((1 + odds) * e * e - excess * (1 - e) * odds / 2)
         x = fusion_barrier(x - step)
-    return odds + (1 + odds) * expm1_of_positive(x)
+    return x + log1p_of_positive(odds)
 
 
 def ucb() -> UCB:

@@ -5,12 +5,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from scipy import integrate, special, stats
+from scipy import integrate, optimize, special, stats
 
 from jaxpot import bandits
 from jaxpot.online import beta
 from jaxpot.online.baselines import Tally
-from jaxpot.online.confidence import highest_odds
+from jaxpot.online.confidence import kl_bound
 
 KEY = jax.random.key(0)
 LEARNERS = {"ucb": bandits.ucb(), "kl_ucb": bandits.kl_ucb(), "thompson": bandits.thompson()}
@@ -36,16 +36,15 @@ def assert_drawn_from(observed, p, draws=200_000):
 
 
 def bisect_kl(rewards, losses, level, steps):
-    """The log-odds of the KL bound."""
-    n = rewards + losses
-    low = np.log(np.maximum(rewards, 1e-30) / np.maximum(losses, 1e-30))
-    high = np.full_like(low, 70.0)
+    """-ln(1 - q) for the KL bound q, which is 1 if nothing was lost."""
+    n, lost = rewards + losses, np.where(losses > 0, losses, 1)
+    entropy = special.xlogy(rewards, rewards / n) + special.xlogy(losses, losses / n)
+    low, high = np.log1p(rewards / lost), (level - entropy) / lost
     for _ in range(steps):
         middle = (low + high) / 2
-        q, rest = special.expit(middle), special.expit(-middle)
-        inside = special.kl_div(rewards, n * q) + special.kl_div(losses, n * rest) <= level
+        inside = entropy + losses * middle - rewards * np.log(-np.expm1(-middle)) <= level
         low, high = np.where(inside, middle, low), np.where(inside, high, middle)
-    return low
+    return np.where(losses > 0, low, 1e300)
 
 
 def reference_regret(name, means, coins, rounds, runs, delay):
@@ -59,7 +58,7 @@ def reference_regret(name, means, coins, rounds, runs, delay):
         elif name == "ucb":
             scores = np.where(pulls > 0, 1 - losses / n + np.sqrt(2 * log_t / n), np.inf)
         else:
-            scores = np.where(pulls > 0, bisect_kl(n - losses, losses, log_t, 17), np.inf)
+            scores = np.where(pulls > 0, bisect_kl(n - losses, losses, log_t + 1e-9, 14), np.inf)
         best = scores == scores.max(1, keepdims=True)
         arm = (best * rng.random(best.shape)).argmax(1)
         regret += means[arm] - means.min()
@@ -86,7 +85,7 @@ def test_regret_matches_an_independent_simulator(name, arms, coins, delay):
     environment = bandits.Bernoulli(means) if coins else bandits.Replay(np.tile(means, (rounds, 1)))
     result = bandits.simulate(LEARNERS[name], environment, rounds, 2048, key=KEY, delay=delay)
     ours = np.asarray(result.regret)[:, -1]
-    theirs = reference_regret(name, means, coins, rounds, 512, delay)
+    theirs = reference_regret(name, means, coins, rounds, 1024, delay)
     error = np.sqrt(ours.var() / len(ours) + theirs.var() / len(theirs))
     assert abs(ours.mean() - theirs.mean()) < 4 * error < 0.1 * theirs.mean()
 
@@ -94,11 +93,24 @@ def test_regret_matches_an_independent_simulator(name, arms, coins, delay):
 @pytest.mark.oracle
 def test_kl_bound_converges_everywhere():
     sums = np.r_[0, 1e-3, 0.3, 1, 2, 3, np.geomspace(5, 1e9, 24)]
-    grid = np.meshgrid(sums, sums[2:], [0.69, 2.0, 7.0, 17.0])
+    grid = np.meshgrid(sums, np.r_[1e-9, sums[1:]], [0.69, 2.0, 7.0, 17.0])
     rewards, losses, level = (x.astype(np.float32).ravel() for x in grid)
     exact = bisect_kl(*(x.astype(float) for x in (rewards, losses, level)), 60)
-    error = np.log(np.asarray(jax.jit(highest_odds)(rewards, losses, level), float)) - exact
-    np.testing.assert_array_less(abs(error), np.where(exact < 2, 2e-6, 2e-5))
+    np.testing.assert_allclose(jax.jit(kl_bound)(rewards, losses, level), exact, rtol=2e-6)
+
+
+def test_kl_bounds_near_one():
+    learner = LEARNERS["kl_ucb"]
+    np.testing.assert_array_equal(
+        learner.probabilities(tally([1, 5000, 9000, 0], [0, 0, 1, 1])), [0.5, 0.5, 0, 0]
+    )
+    np.testing.assert_array_equal(
+        learner.probabilities(tally([1, 5000, 9000, 0], [0, 0, 1, 0])), [0, 0, 0, 1]
+    )
+    # Here 1 - q is about exp(-9000) and exp(-900).
+    state = tally([0, 5000, 1, 1], [0, 0, 1, 1])
+    state = learner.update(learner.update(state, 0, 0.001), 1, 0.01)
+    np.testing.assert_array_equal(learner.probabilities(state), [1, 0, 0, 0])
 
 
 @pytest.mark.oracle
@@ -229,6 +241,59 @@ def test_log_holds_the_public_probabilities(name):
             learner.probabilities(state, where=where)[arm], probability, 1e-4
         )
         state = learner.update(state, arm, loss, probability)
+
+
+class Shop(bandits.Environment):
+    """Fractional losses that come after a drawn delay, of arms that are sometimes missing."""
+
+    arms: int = 4
+
+    def draw_available(self, state, t, key, context=None):
+        return jnp.arange(4) != jax.random.randint(key, (), 0, 4)
+
+    def draw_delay(self, state, t, key, context=None):
+        return jax.random.randint(key, (), 0, 6)
+
+    def losses(self, state, t, key):
+        means = jnp.linspace(0.2, 0.8, 4)
+        return means + jax.random.uniform(key, (4,), minval=-0.2, maxval=0.2), means
+
+
+@pytest.mark.thorough
+@each_learner
+@pytest.mark.parametrize("environment", [Shop(), bandits.Bernoulli([0.3, 0.5, 0.6, 0.4])])
+def test_resuming_and_recording_change_no_run(name, environment):
+    def play(rounds, **options):
+        return bandits.simulate(LEARNERS[name], environment, rounds, 256, delay=5, **options)
+
+    whole = play(100, key=KEY, record=True)
+    resumed = play(50, state=play(50, key=KEY, checkpoints=1).state, checkpoints=1)
+    assert eqx.tree_equal(whole.state.learner, resumed.state.learner)
+    np.testing.assert_allclose(whole.regret[:, -1], resumed.regret[:, -1], rtol=1e-6)
+    if isinstance(environment, Shop):
+        assert np.take_along_axis(np.asarray(whole.available), whole.arms[..., None], -1).all()
+    first = np.asarray(whole.probabilities)[:, 0]
+    np.testing.assert_allclose(first, 1 / 3 if isinstance(environment, Shop) else 1 / 4, 1e-3)
+
+
+@pytest.mark.thorough
+@pytest.mark.oracle
+@pytest.mark.parametrize("name", ["ucb", "kl_ucb"])
+def test_pulls_after_millions_of_rounds(name):
+    """With fixed losses, the worse arm is pulled until its bound meets the better arm's."""
+    means, rounds = np.array([0.3, 0.31]), 4_000_000
+    environment = bandits.Replay(np.tile(means.astype(np.float32), (rounds, 1)))
+    result = bandits.simulate(LEARNERS[name], environment, rounds, key=KEY, checkpoints=1)
+
+    def lead(worse):
+        n, level = np.array([rounds - worse, worse]), np.log(rounds)
+        if name == "ucb":
+            return np.diff(np.sqrt(2 * level / n) - means)[0]
+        return np.diff(bisect_kl(n * (1 - means), n * means, level, 50))[0]
+
+    pulls = optimize.brentq(lead, 1, rounds / 2)
+    np.testing.assert_allclose(result.counts[0, 1], pulls, rtol=2e-4)
+    np.testing.assert_allclose(result.regret[0, -1], 0.01 * pulls, rtol=2e-4)
 
 
 @pytest.mark.usefixtures("quick_compilation")
