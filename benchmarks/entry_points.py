@@ -76,6 +76,19 @@ def learners(learner):
     yield "bandits.simulate", (simulate, jnp.linspace(0.3, 0.7, ARMS), key)
 
 
+def baselines():
+    """A round by hand, which calls every method."""
+
+    def play(loss, learner, key):
+        state, where = learner.init(ARMS), jnp.arange(ARMS) > 0
+        state = learner.update(state, learner.sample(state, key, where=where), loss)
+        return learner.probabilities(state, where=where)
+
+    for name in "ucb", "kl_ucb", "thompson":
+        learner = getattr(jp.bandits, name)()
+        yield f"bandits.{name}", (play, jnp.asarray(0.5), learner, jax.random.key(0))
+
+
 def grid(regions="Bethe", side=SIDE):
     """A spin glass: its energies, and its graph."""
     edges, shape = jp.lattice((side, side)), (side, side)
@@ -185,6 +198,7 @@ def calls():
         **dict(potentials(jp.Tsallis(1.5))),
         **dict(chains(jp.Exponential())),
         **dict(learners(jp.bandits.tsallis_inf())),
+        **dict(baselines()),
         **dict(inference(energies, graph)),
         **dict(structured()),
         **dict(fields(graph)),

@@ -78,6 +78,10 @@ def test_learners(name):
     trace(entry_points.learners(PRESETS[name]()), gradient=False)
 
 
+def test_baselines():
+    trace(entry_points.baselines(), gradient=False)
+
+
 def test_inference():
     # Tracing these is slow, so each kind of region gets one of the two modes.
     regions = "Bethe" if jnp.zeros(()).dtype == jnp.float64 else "plaquettes"

@@ -13,6 +13,7 @@ import jaxpot as jp
 from benchmarks import entry_points, gpu_cost
 from benchmarks.harness import Missing
 from benchmarks.suites.bandits import PRESETS
+from benchmarks.suites.baselines import BASELINES
 
 SCORES = 2**22
 ROUNDS = 12_800
@@ -60,7 +61,7 @@ def on_rows(method, alpha, length):
 
 
 def bandit_round(preset, arms, jitted):
-    learner, means = PRESETS[preset](), np.linspace(0.3, 0.7, arms, dtype=np.float32)
+    learner, means = (PRESETS | BASELINES)[preset](), np.linspace(0.3, 0.7, arms, dtype=np.float32)
 
     def simulate(means, key, runs):
         return jp.bandits.simulate(learner, jp.bandits.Bernoulli(means), ROUNDS, runs, key=key)
@@ -127,7 +128,7 @@ def cases(quick):
     if quick:
         return
     for arms, presets in ({16: PRESETS} | WITH_MANY_ARMS).items():
-        for preset in presets:
+        for preset in [*presets, *BASELINES]:
             yield case(f"a round of {preset}, {arms} arms", bandit_round, preset, arms, True)
     for preset in "tsallis_inf", "osmd, 3 plays":
         yield case(f"a round of {preset}, 16 arms, eager", bandit_round, preset, 16, False)
