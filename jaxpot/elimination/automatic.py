@@ -49,26 +49,26 @@ def infer(
     on_answer: Callable[[Solution], object] | None = None,
     progress: bool | None = None,
 ) -> Solution:
-    """Compute ln Z and the marginals of a model with its evidence, and say how wrong they can be.
+    """Compute a model's marginals and ln Z with no tuning, and say how wrong ln Z can be.
 
-    Where a junction tree fits, the result is exact. Otherwise a cheap answer is improved by
-    weighted mini-buckets, cutset conditioning, sampling and generalised belief propagation, as each
-    pays. The result's `bounds` on ln Z are certain, `exact` says whether they meet, and `method`
-    where the estimate came from. It holds NumPy arrays in float64, whatever JAX's configuration.
+    The result is exact if a junction tree fits in `memory`. Otherwise a quick answer is improved by
+    weighted mini-buckets, cutset conditioning, sampling and generalised belief propagation. In the
+    result, `bounds` are certain bounds on ln Z, `exact` says whether they meet, and `method` says
+    where the estimate came from. Its arrays are NumPy float64, whatever JAX's configuration.
 
     Args:
-        model: a `Model`, or the result of `ising` or `potts`.
-        clusters: as for `RegionGraph`. If given, the estimate is that of `solve` on those. Under a
-            `budget`, clusters that do not converge give way to those of another order, and then,
-            with a warning, to smaller ones and to belief propagation.
-        seconds: how long to go on. By default the work is fixed, so that the answer repeats, and
-            takes up to about 30 s. With `clusters`, it limits the work on the bounds alone.
+        model: a `Model` with its evidence, or the result of `ising` or `potts`.
+        clusters: as for `RegionGraph`. If given, the estimate is that of `solve` on these
+            clusters. If those of a `budget` do not converge, `infer` tries another elimination
+            order, and then, with a warning, smaller clusters and ordinary belief propagation.
+        seconds: a time limit. By default the amount of work is fixed, so the answer is repeatable,
+            and takes up to about 30 s. With `clusters`, it limits only the work on the bounds.
         memory: the most bytes for the tables of a junction tree or of mini-buckets.
         tol: as for `solve`.
         max_steps: as for `solve`.
-        throw: whether Z = 0 raises, and likewise `clusters` that do not converge.
-        on_answer: called with each better answer, the last included.
-        progress: whether a long call shows a bar; by default on a terminal.
+        throw: whether to raise if Z = 0, or if the given `clusters` do not converge.
+        on_answer: a function that is called with each better answer, including the last.
+        progress: whether a long call shows a bar. By default it does on a terminal.
 
     >>> model = jp.Model(*jp.ising(jp.lattice((3, 3)), 0.4, 0.1), evidence={0: 1})
     >>> solution = jp.infer(model)

@@ -59,19 +59,29 @@ def diffuse(
     step_size: ArrayLike = 0.5,
     throw: bool = True,
 ) -> Solution:
-    r"""Make `steps` sweeps $v \leftarrow v + s\, \delta\Phi(v)$, starting from $v = \beta h$.
+    r"""Run belief propagation for a fixed number of sweeps, in one `lax.scan`.
 
-    The result is whatever the beliefs have become: `converged` says whether they pass the test of
-    `solve`, and `history` is the residual before each step. Derivatives go back through the steps,
-    which keep one flux each. The other arguments are those of `solve`. `throw` is only about
-    invalid input and $Z = 0$, which under `jit` give NaN in place of an error.
+    A sweep updates every message once. Unlike `solve`, this does not raise if the beliefs have not
+    converged: read `converged` in the result, and `history` for the residual before each sweep.
+    Derivatives backpropagate through the sweeps, and store the messages of each.
+
+    In the terms of `jp.equilibria`, the regions' energy tables $v$ start at $\beta h$. A sweep sets
+    $v \leftarrow v + s\, \delta\Phi(v)$, where $s$ is the step size, the flux $\Phi$ is the energy
+    that each region sends to the regions inside it, and $\delta$ gives each region's net gain.
 
     Args:
-        init: an earlier solution; or a `Field` of degree 1, to start from $\beta h + \delta
-            \varphi$; or one of degree 0 that is homologous to $\beta h$, to start from itself.
-        flux: `"bethe-kikuchi"`, `"gbp"`, or a function from the graph and the potential $v$ to a
-            `Field` of degree 1. It sees $v$ up to a constant per region, with a huge finite number
-            on forbidden entries. The arrays of an Equinox module or other pytree are traced.
+        graph: the model's structure and regions.
+        energies: as for `solve`.
+        steps: the number of sweeps.
+        beta: the inverse temperature.
+        evidence: as for `solve`.
+        init: where to start: an earlier solution; a flux $\varphi$, as a `Field` of degree 1, to
+            start from $\beta h + \delta\varphi$; or a `Field` of degree 0 that has this form.
+        flux: the update rule: `"bethe-kikuchi"`, `"gbp"`, or a function from the graph and $v$ to
+            a `Field` of degree 1. The function sees $v$ up to a constant per region, with a huge
+            finite number on forbidden entries. If it is a pytree, its arrays are traced.
+        step_size: how far a message moves towards its new value, which is 1 - damping.
+        throw: whether invalid input and $Z = 0$ raise. Under `jit` they give NaN instead.
 
     >>> scopes, states, energies = jp.ising(jp.lattice((3, 3)), 0.4, 0.1)
     >>> run = jp.diffuse(jp.RegionGraph(scopes, states), energies, steps=100)

@@ -11,30 +11,35 @@ from jaxpot.printing import Brief
 
 
 class Solution(Brief):
-    r"""Marginals and thermodynamic quantities, for weights $e^{-\beta \sum h}$.
+    r"""The result of inference: marginals, ln Z, and how they were found.
+
+    A joint state has the weight $e^{-\beta \sum h}$, where the sum is over the factors' energies.
+    $Z$ is the total weight of the joint states that agree with the evidence.
 
     Attributes:
         marginals: the distribution of each variable, padded with zeros.
-        log_marginals: their logarithms, which keep their digits where a probability underflows.
+        log_marginals: their logarithms, which stay accurate where a probability underflows.
         factor_marginals: the distribution of each factor's variables, shaped like the energies.
-        log_partition: $\ln Z$, over the states that agree with the evidence.
+        log_partition: $\ln Z$.
         free_energy: $F = -\ln Z / \beta$.
-        energy: the mean energy $U$.
+        energy: the mean total energy $U$.
         entropy: $S = \ln Z + \beta U$.
-        status: how it ended, as one of the numbers of `jp.Status`.
-        steps: the number of sweeps, over all the starts; from `relax`, evaluations of the dual.
-        residual: the largest total variation between a belief and the marginal of a region
-            above it.
-        exact: whether the numbers are exact, and no approximation.
-        flux: the accumulated flux $\varphi$ of a diffusion, from which `init=` starts.
-        potential: the scaled energies $\beta h$ of a diffusion, as tables on its regions; and
-            then the scaled fields of any structured factors.
+        status: whether inference succeeded, or why it failed, as a value of `jp.Status`.
+        steps: the number of sweeps (updates of every message), over all the starts. From `relax`,
+            it is the number of evaluations of the dual objective.
+        residual: the largest total variation distance between a region's belief and that of a
+            region that contains it.
+        exact: whether the numbers come from an exact method.
+        flux: the messages $\varphi$, as minus their logarithms. `init=` starts from them.
+        potential: the scaled energies $\beta h$ as tables on the regions, followed by the scaled
+            parameters of any structured factors. `init=` reads them to see what has changed.
         tolerance: from `solve` and `relax`, a residual that is small enough for this model.
-        history: from `diffuse`, the residual before each step.
-        method: from `infer` and `exact`, how the numbers were found, in words.
+        history: from `diffuse`, the residual before each sweep.
+        method: from `infer` and `exact`, a description of how the numbers were found.
         bounds: from `infer`, a lower and an upper bound on $\ln Z$, both certain.
-        standard_error: from `infer`, that of `log_partition`, where sampling supports one.
-        names: from `infer`, those of the model's variables and states, if it has any.
+        standard_error: from `infer`, the standard error of `log_partition`, if independent
+            sampling runs agree.
+        names: from `infer`, the names of the model's variables and states, if it has any.
 
     >>> scopes, states, energies = jp.ising(jp.lattice((3, 3)), 0.4, 0.1)
     >>> jp.exact(jp.RegionGraph(scopes, states), energies)

@@ -63,40 +63,47 @@ def solve(
     perturb: ArrayLike = 0.03,
     progress: bool | None = None,
 ) -> Solution:
-    r"""Find an equilibrium of the Bethe-Kikuchi free energy by generalised belief propagation.
+    r"""Estimate a model's marginals and ln Z by generalised belief propagation.
 
-    Regions pass messages until the beliefs of overlapping regions agree. Where there may be several
-    equilibria, it also starts from an ordered state, and returns the one of least free energy. The
-    marginals are within 1e-3 of that equilibrium in float32, and 1e-6 in float64, or it fails.
+    The regions pass messages until their beliefs (their estimated marginals) agree wherever they
+    overlap. This fixed point, or equilibrium, is exact if the regions form a tree, and is otherwise
+    the Bethe-Kikuchi approximation. If there may be several equilibria, `solve` tries several
+    starts, and returns the one with the largest ln Z. It fails unless the marginals are within 1e-3
+    of that equilibrium in float32, or 1e-6 in float64.
 
-    Every field of the result is differentiable in `energies` and `beta`, without going back through
-    the sweeps. The gradient of `log_partition` is $-\beta$ times `factor_marginals`.
+    The result is differentiable in `energies` and `beta`, without backpropagation through the
+    iterations. The gradient of `log_partition` is $-\beta$ times `factor_marginals`.
 
     Args:
-        graph: the regions.
-        energies: for each group of scopes, tables (factors, *states), where `inf` forbids an
-            entry; or a module from `jp.factors`.
-        beta: the inverse temperature; a state has the weight $e^{-\beta \sum h}$.
-        evidence: a mapping from variable to state, or an int array with -1 for unobserved.
-        init: where to start: an earlier solution on the same graph, or a state of each variable.
-        tol: the largest residual to accept. By default 1e-5 in float32 and 1e-8 in float64, or
-            the rounding error of very large energies. A larger one allows a larger error.
-        max_steps: the most sweeps of each run, over all the solvers. By default 2000, or 50,000
-            with convex counting numbers.
-        throw: whether a failure raises. Otherwise `status` says what went wrong, and derivatives
-            are NaN unless the result is masked out.
-        starts: how many starts to make. By default, one to three, as the model needs. 1 follows
-            `init`, even where it is metastable. Beyond the default ones, they are random.
-        known_state: a state of each variable, such as a training example, whose weight Z must
-            reach. If it is better than the ordered state, it is the second start.
+        graph: the model's structure and regions.
+        energies: for each group of scopes, an array of tables (factors, *states) or a structured
+            factor from `jp.factors`. Lower energy is more probable, and `inf` forbids an entry.
+        beta: the inverse temperature. A joint state has the weight $e^{-\beta \sum h}$, where the
+            sum is over the factors' energies.
+        evidence: the observed states, as a mapping from variable to state, or as an int array
+            with -1 for unobserved.
+        init: where to start: an earlier solution on the same graph, or a state for each variable.
+        tol: the largest residual (disagreement between beliefs) to accept. By default it is 1e-5
+            in float32 and 1e-8 in float64, or the rounding error of very large energies. A larger
+            `tol` also allows a larger error in the marginals.
+        max_steps: the most sweeps in each run, where a sweep updates every message once. By
+            default it is 2000, or 50,000 with convex counting numbers.
+        throw: whether a failure raises. If false, `status` says what went wrong, and the
+            derivatives of a failed solve are NaN unless you mask its result out.
+        starts: how many starts to try. By default it is one to three, as the model needs, and any
+            further starts are random. 1 follows `init` even if a better equilibrium exists.
+        known_state: a state for each variable, such as a training example. The estimate of Z must
+            reach its weight. It is the second start, unless `solve` finds a better joint state.
         solver: `jp.Damped()`, `jp.Anderson()`, `jp.DoubleLoop()`, or a `jp.Fallback` of them. By
-            default, those three in turn.
-        step_size: the first step; 0.5 is belief propagation with a damping of one half. By default
-            it is 0.9 for as long as the residual falls and then 0.5, or 1 on a tree.
-        perturb: the size of the fixed flux that moves the first start off a symmetric saddle. 0
-            keeps the symmetry, and so makes one start by default.
-        progress: whether to show a bar after a second; by default, on a terminal. A traced call
-            shows none.
+            default, these three are tried in turn.
+        step_size: how far a message first moves towards its new value, which is 1 - damping. By
+            default it is 0.9 while the residual falls and then 0.5, or 1 on a tree, or 0.7 with
+            convex counting numbers.
+        perturb: the size of the fixed noise in the first messages, which keeps them from stopping
+            at a symmetric but unstable equilibrium. 0 keeps the symmetry, and by default makes
+            only one start.
+        progress: whether to show a bar after a second. By default it is shown on a terminal. A
+            traced call never shows one.
 
     >>> scopes, states, energies = jp.ising(jp.lattice((3, 3)), 0.4, 0.1)
     >>> graph = jp.RegionGraph(scopes, states, clusters=jp.plaquettes((3, 3)))

@@ -21,15 +21,15 @@ class Status(enum.IntEnum):
     """The values of `Solution.status`.
 
     Attributes:
-        CONVERGED: the numbers can be used.
+        CONVERGED: inference succeeded.
         OUT_OF_STEPS: the sweeps ran out before the beliefs agreed.
         DIVERGED: the messages overflowed.
         IMPOSSIBLE: no state has positive weight, so Z = 0.
         INVALID: an energy is NaN or -inf, beta is not finite, or the evidence is out of range.
-        ILL_CONDITIONED: the beliefs agree, but rounding hides where the equilibrium is.
-        METASTABLE: every equilibrium that was found has less weight than one known state.
-        BOUNDS_ONLY: from `infer`: the bounds hold, but no sample and no converged diffusion
-            supports the estimate between them.
+        ILL_CONDITIONED: the beliefs agree, but rounding hides where the fixed point is.
+        METASTABLE: every fixed point that was found puts Z below the weight of one known state.
+        BOUNDS_ONLY: from `infer`: the bounds hold, but neither sampling nor belief propagation
+            settled, so the estimate between them is a guess.
 
     >>> scopes, states, energies = jp.ising(jp.lattice((3, 3)), 0.4, 0.1)
     >>> found = jp.solve(jp.RegionGraph(scopes, states), energies, max_steps=3, throw=False)

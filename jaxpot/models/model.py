@@ -17,20 +17,23 @@ from jaxpot.models.names import Names, observation
 
 @dataclass(frozen=True, init=False, eq=False, repr=False)
 class Model:
-    r"""A factor graph with its numbers and its evidence, in NumPy float64.
+    r"""A discrete graphical model with its evidence, held in NumPy arrays.
 
-    A joint state has the weight $e^{-\sum_a h_a(x_a)}$, with a table $h_a$ for each factor. Factors
-    come in groups of one table shape. Each argument becomes an attribute.
+    Each factor $a$ has a table of energies $h_a$ on a few variables, its scope. A joint state $x$
+    has a probability proportional to $e^{-\sum_a h_a(x_a)}$. Factors come in groups whose tables
+    have one shape. Each argument becomes an attribute.
 
     Args:
-        scopes: for each group, the variables of its factors, (factors, arity).
-        states: the number of states of every variable, or of each. It is kept as (variables,).
-        energies: for each group, the tables (factors, *states). `inf` forbids an entry.
-        evidence: a mapping from variable to state, by number or by name, or an int array
-            (variables,) with -1 for unobserved. It is kept as that array.
+        scopes: for each group, the variables of its factors, as an int array (factors, arity).
+        states: the number of states, as one int for all variables or as one for each. It is
+            stored as an array (variables,).
+        energies: for each group, the tables (factors, *states), which are stored in float64.
+            `inf` forbids an entry.
+        evidence: the observed states, as a mapping from variable to state (by number or by name),
+            or as an int array (variables,) with -1 for unobserved. It is stored as that array.
         labels: the numbers that the variables had in a `.fg` file.
-        names: a mapping from each variable's name to its states' names, in the order of their
-            numbers. It is kept as a `Names`, or None.
+        names: a mapping from each variable's name to its states' names, both in the order of their
+            numbers. It is stored as a `Names`, or None.
 
     >>> jp.Model([[[0, 1], [1, 2]]], 2, [np.zeros((2, 2, 2))], evidence={0: 1})
     Model(variables=3, factors=2, entries=8, observed=1)

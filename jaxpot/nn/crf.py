@@ -36,7 +36,7 @@ class CRF(Module):
     to `method`.
 
     On a factor graph with loops it uses convex counting numbers, in training and in prediction.
-    Its loss is then an upper bound on the true one, which an optimiser cannot cheat.
+    If every label is known, `loss` is then an upper bound on the true loss.
 
     Args:
         network: from an input to the list of energies on `graph`.

@@ -26,20 +26,27 @@ from jaxpot.regions.terms import Terms
 
 @final
 class RegionGraph(Module):
-    r"""The regions on which a model is approximated. Build it once, and use it with any energies.
+    r"""A model's structure, and the regions between which belief propagation passes messages.
 
-    The counting numbers $c_b = 1 - \sum_{a \supset b} c_a$ count every variable and factor once.
+    A region is a small set of variables. Larger regions usually give better estimates, at a cost
+    that is exponential in their size. The graph holds no energies, so build it once and reuse it.
+
+    The estimate weights each region's entropy by a counting number. By default that is
+    $c_b = 1 - \sum_{a \supset b} c_a$, so that every variable and factor is counted once in total.
 
     Args:
-        scopes: a list of int arrays (factors, arity). The factors of one array share a table shape.
-        states: the number of states of every variable, or of each.
-        clusters: `"bethe"` for the factor graph, which gives belief propagation. Otherwise lists
-            of variables, `jp.plaquettes(...)`, `jp.loops(k)` or `jp.budget(entries)`: the regions
-            are those, the factors that are inside nothing larger, and all their intersections.
-        counting: on a factor graph, the weight ρ of each factor's entropy; a variable then counts
-            1 - Σρ. `"mobius"` is ρ = 1, and the default everywhere but in a `jp.nn.CRF`.
-            `"convex"` gives one equilibrium, whose ln Z is an upper bound. Or give a number, or
-            a list with a number or an array for each group.
+        scopes: the variables of each factor, as a list of int arrays (factors, arity). Each array
+            is a group of factors whose tables have one shape.
+        states: the number of states, as one int for all variables or as one for each.
+        clusters: the largest regions. `"bethe"` takes the scopes and the single variables: the
+            factor graph of ordinary belief propagation. Otherwise give lists of variables,
+            `jp.plaquettes(...)`, `jp.loops(k)` or `jp.budget(entries)`. The regions are then those
+            clusters, the scopes that lie inside nothing larger, and all their intersections.
+        counting: on a factor graph, each factor's counting number ρ. A variable counts 1 minus
+            the ρ of its factors. `"mobius"` sets ρ = 1, and is the default except in a
+            `jp.nn.CRF`. `"convex"` is tree-reweighted belief propagation, which has one fixed
+            point, whose ln Z is an upper bound. You can also give a number, or a list with a
+            number or an array for each group.
         mesh: devices to shard the regions over, for `jp.solve` and `jp.diffuse`. Pass such a
             graph to a jitted function as an argument, since a constant is copied to every device.
 

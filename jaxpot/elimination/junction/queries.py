@@ -33,19 +33,24 @@ def exact(
     memory: float = MEMORY,
     progress: bool | None = None,
 ) -> Solution:
-    r"""Compute $Z = \sum_x e^{-\beta \sum h(x)}$ and all the marginals by a junction tree.
+    r"""Compute the exact marginals and $\ln Z$, where $Z = \sum_x e^{-\beta \sum h(x)}$.
 
-    It works under `jit` and `vmap`, and every field is differentiable to any order in `energies`
-    and `beta`. The sums run on the host in float64, so nothing of the tree is compiled.
+    It sums out the variables one at a time, in tables that form a junction tree. Their size is
+    exponential in the model's width, such as the shorter side of a grid.
+
+    It works under `jit` and `vmap`, and the result is differentiable to any order in `energies` and
+    `beta`. The sums run on the host in float64, so compile time does not grow with the tree.
 
     Args:
-        graph: the model's structure. Its clusters play no part.
+        graph: the model's structure. Its clusters are ignored.
         energies: for each group of scopes, tables (factors, *states). `inf` forbids an entry.
         beta: the inverse temperature.
-        evidence: as for `solve`. Unless it is traced, its variables leave the tree.
+        evidence: as for `solve`. It makes the tree smaller, unless it is traced.
         throw: whether $Z = 0$ and invalid input raise.
-        memory: a model whose tree needs more bytes raises a `TooWideError`, before any is taken.
-        progress: whether a long call shows a bar; by default on a terminal. A traced call has none.
+        memory: the most bytes for the tree. A model that needs more raises a `TooWideError`
+            before anything is allocated.
+        progress: whether a long call shows a bar. By default it does on a terminal. A traced call
+            never shows one.
 
     >>> scopes, states, energies = jp.ising(jp.lattice((3, 3)), 0.4, 0.1)
     >>> solution = jp.exact(jp.RegionGraph(scopes, states), energies)

@@ -72,33 +72,36 @@ def relax(
     max_steps: ArrayLike = 5000,
     throw: bool = True,
 ) -> Solution:
-    r"""Find the marginals that a potential gives to a whole model. A sparse one gives exact zeros.
+    r"""Compute sparse marginals for a whole model, as sparsemax does for one variable.
 
-    Over consistent beliefs it maximises
-    $-\beta \langle h, p \rangle - \sum_a (F(p_a) - F(\text{one-hot}))$, where $F$ is the
-    potential's regulariser. Every region $a$ counts once, whatever the graph's counting numbers, so
-    there is one maximum. That is `log_partition`, and the second term is `entropy`. The constant is
-    left out if it is infinite. Otherwise `log_partition` $+ \beta h(y)$ is the Fenchel-Young loss
-    of a labelling $y$, and is never negative.
+    Among beliefs $p$ that agree wherever regions overlap, it maximises
+    $-\beta \langle h, p \rangle - \sum_a (F(p_a) - F(\text{one-hot}))$, where $h$ is the energies
+    and $F$ is the potential's regulariser. Every region $a$ counts once, whatever the graph's
+    counting numbers, so the problem is convex. With a sparse potential, unlikely states get
+    exactly 0. The result is not an estimate of the model's probabilities; for those, use `solve`.
+
+    `log_partition` is the maximum, and `entropy` is its second term. The constant
+    $F(\text{one-hot})$ is left out if it is infinite. Otherwise `log_partition` $+ \beta h(y)$ is
+    the Fenchel-Young loss of a labelling $y$, which is never negative.
 
     The result is differentiable in `energies`, `beta` and the potential's parameters. The gradient
-    of `log_partition` is $-\beta$ times `factor_marginals`, and takes no linear solve.
+    of `log_partition` is $-\beta$ times `factor_marginals`, and needs no linear solve.
 
     Args:
-        graph: the regions, on one device.
+        graph: the model's structure and regions, built without `mesh`.
         energies: as for `jp.solve`. Structured factors are expanded to their tables.
         potential: one potential for all the regions, such as `jp.Tsallis(1.5)`.
-        beta: the inverse temperature. As it grows, the marginals tend to the linear relaxation of
-            the most probable state.
+        beta: the inverse temperature. As it grows, the marginals tend to the linear-programming
+            relaxation of the most probable state.
         evidence: a mapping from variable to state, or an int array with -1 for unobserved.
         init: an earlier solution on the same graph, to start from.
-        tol: the largest residual to accept. By default 1e-5 in float32 and 1e-8 in float64, or
-            the rounding error of very large energies. It is absolute, so under a potential
-            with no zeros, `log_marginals` is NaN for a state too rare to be resolved.
-        max_steps: the most evaluations of the dual, which `steps` counts. It also limits the
-            linear solve of a derivative.
-        throw: whether a failure raises. Otherwise `status` says what went wrong, and derivatives
-            are NaN unless the result is masked out.
+        tol: the largest disagreement between beliefs to accept. By default it is 1e-5 in float32
+            and 1e-8 in float64, or the rounding error of very large energies. It is absolute, so
+            if the potential gives no zeros, `log_marginals` is NaN for a state too rare to resolve.
+        max_steps: the most evaluations of the dual objective, which `steps` counts. It also limits
+            the linear solve of a derivative.
+        throw: whether a failure raises. If false, `status` says what went wrong, and the
+            derivatives of a failed call are NaN unless you mask its result out.
 
     >>> scopes, states, energies = jp.ising(jp.lattice((3,)), 1.0, np.array([2.0, 0.0, -1.0]))
     >>> found = jp.relax(jp.RegionGraph(scopes, states), energies, jp.Tsallis(2.0))
