@@ -81,10 +81,14 @@ def attempt_first(
     # The devices that share a row would have to agree on every check.
     if rows.axis_names or not is_at_least(rows.y.size, _WORTH_AN_ATTEMPT):
         return solve_general(potential, rows)
+    parameter_shape = potential._parameter_shape()
+    # An attempt takes one psi to serve the whole row.
+    if rows.runs_along(parameter_shape):
+        return solve_general(potential, rows)
 
     def in_blocks(solver: Callable, rows: Rows, lean: bool = False) -> RowSolution:
         # Parameters that differ between rows cannot be cut with them.
-        is_shared = potential._parameter_shape() == ()
+        is_shared = parameter_shape == ()
         return in_row_blocks(solver, rows, rows.axis, lean=lean) if is_shared else solver(rows)
 
     def solve(rows: Rows) -> RowSolution:

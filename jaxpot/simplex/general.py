@@ -43,6 +43,10 @@ def solve_general(potential: AbstractPotential, rows: Rows) -> RowSolution:
     least, most = -rows.max(-ratios, unmasked), rows.max(ratios, unmasked)
     levels = jnp.stack([least, most, total / rows.max(jnp.asarray(weights, y.dtype), unmasked)])
     low, high, full = potential.inverse(jnp.where(skipped, 0.5, levels)).astype(y.dtype)
+    if not rows.is_per_row(low):
+        # Each entry has a psi of its own, and the bracket must serve them all.
+        ends = -rows.max(-low, unmasked), rows.max(high, unmasked), -rows.max(-full, unmasked)
+        low, high, full = (jnp.where(skipped, 0, end) for end in ends)
     lower = _widened(jnp.where(jnp.isfinite(low), low, -jnp.inf), -1)
     upper = _widened(jnp.where(jnp.isnan(high), jnp.inf, high) + (top - bottom), 1)
     start = jnp.where(jnp.isfinite(full) & (rows.cap is None), full, low)

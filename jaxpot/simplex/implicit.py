@@ -138,5 +138,7 @@ def arguments_of_psi(
     """y + lambda at the chosen entries, and a constant below psi's bound at the others."""
     u = jnp.where(chosen, rows.y - solution.origin, 0) + solution.shift
     inside = rows.max(lax.stop_gradient(u), chosen)
-    inside = jnp.where(jnp.isfinite(inside), inside, jnp.minimum(potential.bound - 1, 0))
+    # The bound may differ between the entries of a row.
+    is_safe = jnp.isfinite(inside) & (inside < potential.bound)
+    inside = jnp.where(is_safe, inside, jnp.minimum(potential.bound - 1, 0))
     return jnp.where(chosen, u, lax.stop_gradient(inside))

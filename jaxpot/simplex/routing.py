@@ -25,10 +25,12 @@ def top_k(potential: Any, y: ArrayLike, k: int, options: Options) -> tuple[Array
     # The values of the options are checked below, against the entries that are kept.
     rows, _ = checked_rows(y, options)
     k = count(k, "`k`", rows.length) if isinstance(rows.length, int) else count(k, "`k`")
+    parameter_shape = potential._prepared(rows)._parameter_shape()
     # A short axis is reduced faster if it is first. Parameters with axes tie it to its place.
-    is_movable = not any(map(np.ndim, jax.tree.leaves(potential)))
-    axis = 0 if is_short(k) and is_movable else rows.axis
+    axis = 0 if is_short(k) and parameter_shape == () else rows.axis
     scores, indices = _largest(rows, k, axis)
+    if rows.runs_along(parameter_shape):
+        return _weights_in_place(potential, y, indices, rows.axis, options), indices
 
     def of_kept(option: Any) -> Any:
         if option is None or option.ndim == 0:
@@ -40,6 +42,16 @@ def top_k(potential: Any, y: ArrayLike, k: int, options: Options) -> tuple[Array
     total, floor, cap = map(of_kept, (rows.total, rows.floor, rows.cap))
     weights = potential.probabilities(scores, axis=axis, total=total, floor=floor, cap=cap)
     return jnp.moveaxis(weights, axis, rows.axis).astype(y.dtype), indices
+
+
+def _weights_in_place(
+    potential: Any, y: Array, indices: Array, axis: int, options: Options
+) -> Array:
+    """Normalise the kept scores where they stand, for a potential that differs between entries."""
+    # The index -1 does no harm: it comes only in a row that keeps every unmasked entry.
+    kept = jnp.put_along_axis(jnp.zeros_like(y, bool), indices, True, axis, inplace=False)
+    p = potential.probabilities(jnp.where(kept, y, -jnp.inf), **options)
+    return jnp.where(indices < 0, 0, jnp.take_along_axis(p, indices, axis))
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))

@@ -193,6 +193,10 @@ class Rows(eqx.Module):
             return True
         return x.shape[self.axis] == 1 and not (self.axis_names and self.y.shape[self.axis] == 1)
 
+    def runs_along(self, shape: tuple[int, ...]) -> bool:
+        """Whether an array of this shape, once broadcast, has a value for each entry of a row."""
+        return ((1,) * self.y.ndim + shape)[self.axis - self.y.ndim] != 1
+
     def _full(self, entries: Array) -> Array:
         return split_like(self.y, jnp.broadcast_to(entries, self.y.shape))
 
