@@ -16,7 +16,7 @@ from jaxpot.nn.output_layer import OutputLayer
 from jaxpot.nn.shortlist import shortlist_length, shortlisted_losses
 from jaxpot.simplex import Potential
 from jaxpot.simplex.arguments import as_array, as_float, widened
-from jaxpot.simplex.targets import as_smoothing, label_range, smoothing_range
+from jaxpot.simplex.targets import as_labels, as_smoothing, label_range, smoothing_range
 
 
 def linear_loss(
@@ -53,7 +53,7 @@ def linear_loss(
     _check_shapes(potential, inputs, weights, labels, bias)
     if np.ndim(label_smoothing) != 0:
         raise ValueError(f"`label_smoothing` has shape {np.shape(label_smoothing)}: give a number.")
-    smoothing = as_smoothing(label_smoothing, float)
+    labels, smoothing = as_labels(labels), as_smoothing(label_smoothing, float)
     # This raises for what is known to be bad. In the loop over blocks, the rest becomes NaN.
     require_all(None, label_range(labels, weights.shape[0]) + smoothing_range(smoothing))
     losses = _losses(potential, inputs, weights, labels, bias, smoothing)
@@ -102,7 +102,7 @@ def _losses(
 ) -> Array:
     def of_rows(layer: OutputLayer, inputs: Array, labels: Array) -> Array:
         batch, count = labels.shape, math.prod(labels.shape)
-        labels = labels.reshape(count).astype(jnp.int32)
+        labels = labels.reshape(count)
         # Padding may hold anything, and 0 times its NaN would spoil the gradient of the weights.
         inputs = jnp.where(labels[:, None] < 0, 0, inputs.reshape(count, inputs.shape[-1]))
         on_one_device = not (may_be_split(inputs) or may_be_split(layer.weights))

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.core import min_dim
 from jaxtyping import Array, ArrayLike
 
 from jaxpot._backend.row_passes import depending_on
@@ -92,10 +91,15 @@ def smoothing_range(share: Array | None) -> list[Requirement]:
     return [] if share is None else [((share >= 0) & (share <= 1), message)]
 
 
+def as_labels(integers: Array) -> Array:
+    """Convert to int32. A label that does not fit stays negative, or past the last class."""
+    if not np.can_cast(integers.dtype, np.int32):
+        integers = integers.clip(max(np.iinfo(integers.dtype).min, -1), 2**31 - 1)
+    return as_array(integers, np.int32)
+
+
 def label_range(labels: Array, classes: int) -> list[Requirement]:
-    # A narrow integer type may be unable to hold the number of classes.
-    known = labels <= min_dim(classes - 1, min(np.iinfo(labels.dtype).max, 2**31 - 1))
-    return [(known, f"A label is past the last of the {classes} classes.")]
+    return [(labels < classes, f"A label is past the last of the {classes} classes.")]
 
 
 def _checked_values(target: ArrayLike, rows: Rows) -> tuple[Array, list[Requirement]]:
@@ -106,7 +110,8 @@ def _checked_values(target: ArrayLike, rows: Rows) -> tuple[Array, list[Requirem
     if jnp.issubdtype(target.dtype, jnp.integer) and target.shape in (batch, ()):
         if target.ndim:
             target = target.reshape(*batch[:axis], 1, *batch[axis:])
-        return target.astype(np.int32), label_range(target, rows.length)
+        labels = as_labels(target)
+        return labels, label_range(labels, rows.length)
     along = axis - len(shape)
     shared = jnp.issubdtype(target.dtype, jnp.floating) and target.ndim == 1 and along == -1
     if shared and target.shape == batch:

@@ -184,3 +184,15 @@ def test_bad_arguments_are_named(changes, message):
     arguments = {"potential": jp.Exponential(), "x": X, "w": W, "bias": None, "smoothing": 0.0}
     with pytest.raises(ValueError, match=message):
         in_blocks(**arguments | changes)
+
+
+@pytest.mark.parametrize("linear", [False, True])
+def test_labels_beyond_int32_do_not_wrap_around(linear):
+    def loss(labels):
+        y, potential = jnp.zeros((2, 3)), jp.Exponential()
+        if linear:
+            return jp.nn.linear_loss(potential, y, jnp.eye(3), labels)
+        return potential.loss(y, labels)
+
+    assert_allclose(loss(np.int64([-(2**63), 1])), [0, np.log(3)], rtol=1e-6)
+    assert_allclose(jax.jit(loss)(np.uint32([2**31, 1])), [np.nan, np.log(3)], rtol=1e-6)
