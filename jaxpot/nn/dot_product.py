@@ -14,7 +14,8 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 from jaxpot._backend.barriers import fusion_barrier
 from jaxpot._backend.score_blocks import shards_along, with_block_limits
 from jaxpot._backend.shards import may_be_split
-from jaxpot._errors import require_all
+from jaxpot._errors import is_traced, require_all
+from jaxpot.checks import check_type
 from jaxpot.nn.attention_blocks import Attended, Operands, in_blocks, plan_blocks
 from jaxpot.nn.weight_dropout import Dropout, checked_dropout
 from jaxpot.simplex import Exponential, Potential
@@ -99,30 +100,28 @@ def attention(
         _fitted("query_seq_lengths", query_seq_lengths, tuple(batch) or (1,)),
         _fitted("key_value_seq_lengths", key_value_seq_lengths, tuple(batch) or (1,)),
     )
-    window = local_window_size
-    left, right = window if isinstance(window, tuple | list) else (window, window)
-    left, right = (int(n) if isinstance(n, np.integer) else n for n in (left, right))
-    if is_causal:
-        right = 0 if right is None else min(right, 0)
+    window = _checked_window(local_window_size, is_causal)
     scale = _fitted("scale", 1 / math.sqrt(width) if scale is None else scale, shape)
     assert scale is not None
     potential = Exponential() if potential is None else potential
+    check_type(potential, Potential, "a potential, such as `jp.Tsallis(1.5)`")
     dropout = checked_dropout(dropout_rate, dropout_key, shape, broadcast_dropout)
     result, holds = _attend(
-        potential,
-        query,
-        key,
-        value,
-        bias,
-        mask,
-        scale,
-        lengths,
-        (left, right),
-        dropout,
-        return_weights,
+        potential, query, key, value, bias, mask, scale, lengths, window, dropout, return_weights
     )
     require_all(None, [(flag, message) for message, flag in holds.items()])
     return result
+
+
+def _checked_window(size: Any, is_causal: bool) -> tuple[Any, Any]:
+    """How far a query sees to its left and to its right. `None` is no limit."""
+    sides = size if isinstance(size, tuple | list) else (size, size)
+    if len(sides) != 2 or any(map(np.ndim, sides)):
+        raise ValueError(f"`local_window_size` must be a number or a pair of numbers, not {size}.")
+    left, right = (int(n) if isinstance(n, np.integer) else n for n in sides)
+    if is_causal:
+        right = 0 if right is None else (jnp.minimum if is_traced(right) else min)(right, 0)
+    return left, right
 
 
 def _fitted(name: str, array: ArrayLike | None, shape: tuple[int, ...]) -> Array | None:
@@ -190,7 +189,7 @@ def _attend(
         weights, holds = _weights(potential, operands)
         return (_weighted_values(weights, value).swapaxes(-3, -2), weights), holds
     # The axes along which the scores must stay whole, as the potential or the devices differ.
-    varies = [False] * len(shape) if cut is not None else _varies(potential, len(shape), wide)
+    varies = [] if cut is not None else [n != 1 for n in potential._parameter_shape()]
     if any(varies[-2:]) or shards_along(query, -2) > 1:
         output, holds = attend(operands)
     else:
@@ -292,13 +291,6 @@ def _move_nans_to_scores(value: Array, heads: int) -> tuple[Array, Array]:
 
 def _finite(x: Array) -> Array:
     return jnp.where(jnp.isfinite(x), x, 0)
-
-
-def _varies(potential: Potential, ndim: int, dtype: Any) -> list[bool]:
-    """Whether the potential's parameters differ along each axis of the scores."""
-    defined = potential.psi if potential._defines("psi") else potential.inverse
-    shape = jax.eval_shape(lambda: defined(jnp.full((1,) * ndim, 0.5, dtype))).shape
-    return [length != 1 for length in shape]
 
 
 def _widened(dtype: Any) -> Any:

@@ -60,6 +60,18 @@ def test_bad_shapes_are_named():
         jp.nn.attention(QUERY[:, :, :3], KEY, VALUE)
     with pytest.raises(ValueError, match="`mask` of shape"):
         jp.nn.attention(QUERY, KEY, VALUE, mask=np.ones((6, 5), bool))
+    with pytest.raises(ValueError, match="`local_window_size`"):
+        jp.nn.attention(QUERY, KEY, VALUE, local_window_size=(1, 2, 3))
+    with pytest.raises(ValueError, match="a potential"):
+        jp.nn.attention(QUERY, KEY, VALUE, potential=1.5)
+
+
+def test_a_traced_window_may_be_causal():
+    def attend(function, size):
+        return function(QUERY, KEY, VALUE, is_causal=True, local_window_size=size)
+
+    ours = jax.jit(attend, static_argnums=0)(jp.nn.attention, 2)
+    assert_allclose(ours, attend(jax.nn.dot_product_attention, 2), atol=1e-5)
 
 
 @pytest.fixture
