@@ -88,6 +88,22 @@ def delayed(learner, delay, rounds, drawn=False):
     return Race(ours, {"no delay": theirs}, no_better, 1 / 2, repeats=3)
 
 
+def enclosed(transform, **compiler_options):
+    """The same 1024 runs of Tsallis-INF, called plainly and under a transformation."""
+    arms = bandits.Bernoulli(np.linspace(0.3, 0.7, 10))
+
+    def regret(key, runs=1024):
+        return final_regret(bandits.tsallis_inf(), arms, 10_000, runs, key)
+
+    def batch(key):
+        return jax.vmap(lambda key: regret(key, 128))(jax.random.split(key, 8)).ravel()
+
+    ours = batch if "vmap" in transform else regret
+    ours = jax.jit(ours, compiler_options=compiler_options) if "jit" in transform else ours
+    plain = functools.partial(regret, KEY)
+    return Race(functools.partial(ours, KEY), {"the plain call": plain}, same_mean, 1 / 1.5)
+
+
 def cases(quick):
     def case(name, *arguments):
         return name, functools.partial(*arguments)
@@ -105,3 +121,9 @@ def cases(quick):
             yield case(work, delayed, learner, delay, rounds)
         work = f"{name}, delays drawn up to 1000: 10 arms, 1024 runs, 3000 rounds"
         yield case(work, delayed, learner, 1000, 3000, True)
+    size = "10 arms, 1024 runs, 10000 rounds"
+    for transform in "vmap", "jit", "jit of vmap":
+        yield case(f"tsallis_inf under {transform}: {size}", enclosed, transform)
+    if jax.default_backend() == "cpu":
+        wide = functools.partial(enclosed, xla_cpu_prefer_vector_width=512)
+        yield case(f"tsallis_inf under jit, with 512-bit vectors: {size}", wide, "jit")

@@ -2,7 +2,7 @@
 
 import functools
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxpot import progress
 from jaxpot._backend.cpu_tiles import jit_with_wide_vectors, side_by_side
+from jaxpot._backend.eager_vmap import batch_on_cores
 from jaxpot._backend.tuning import by_platform
 from jaxpot.bandits.chunks import play_in_chunks
 from jaxpot.bandits.pieces import play_in_pieces
@@ -45,6 +46,14 @@ class Options:
     rounds: int = 0
 
 
+class Call(NamedTuple):
+    """What a compiled call plays on a stack of tiles: pieces of time of these `lengths`."""
+
+    problem: Problem
+    lengths: Int[Any, " pieces"]
+    options: Options
+
+
 def run(
     problem: Problem,
     stacks: list[Tile],
@@ -55,12 +64,14 @@ def run(
 ) -> tuple[list[Tile], list[list[Report]]]:
     """Make the calls on every stack. Return the stacks, and their reports from `wanted` calls."""
 
-    def arguments(lengths: np.ndarray) -> list[tuple]:
+    def arguments(lengths: np.ndarray) -> list[tuple[Call, Tile]]:
         rounds = 0 if options.tiled else int(lengths.sum())
-        return [(problem, tiles, lengths, replace(options, rounds=rounds)) for tiles in stacks]
+        call = Call(problem, lengths, replace(options, rounds=rounds))
+        return [(call, tiles) for tiles in stacks]
 
     if options.traced:
-        tiles, report = _compiled(*arguments(calls[0])[0])
+        (only,) = arguments(calls[0])
+        tiles, report = _compiled(*only) if options.sharding else batch_on_cores(_compiled, *only)
         return [tiles], [[report]]
     compiled = jit_with_wide_vectors(play) if options.tiled else _compiled
     reports = []
@@ -77,15 +88,13 @@ def run(
     return stacks, reports
 
 
-def play(
-    problem: Problem, tiles: Tile, lengths: Int[Any, " pieces"], options: Options
-) -> tuple[Tile, Report]:
-    """One call: play a stack of tiles through pieces of these lengths."""
-    on_device = functools.partial(_play_on_device, options)
-    if sharding := options.sharding:
+def play(call: Call, tiles: Tile) -> tuple[Tile, Report]:
+    """Play a stack of tiles, on each device if there is a mesh."""
+    on_device = functools.partial(_play_on_device, call.options)
+    if sharding := call.options.sharding:
         specs = problem_specs(sharding), sharding.by_tile, REPLICATED
         on_device = sharding.on_each_device(on_device, specs, sharding.by_tile)
-    return on_device(problem, tiles, jnp.asarray(lengths))
+    return on_device(call.problem, tiles, jnp.asarray(call.lengths))
 
 
 _compiled = eqx.filter_jit(play)
@@ -110,35 +119,29 @@ def _play_on_device(
 def _tile_by_tile(
     options: Options, problem: Problem, tiles: Tile, lengths: Array
 ) -> tuple[Runs, Array, Log | None]:
-    play_tile = functools.partial(
-        play_in_pieces,
-        longest=options.longest_piece,
-        ragged=options.ragged,
-        traced=options.traced,
-    )
+    """A CPU's way: one tile after another."""
+    settings = {"longest": options.longest_piece, "ragged": options.ragged}
 
     # In place, since a long queue would otherwise be allocated twice.
-    def replace_one(runs: Runs, index: Array) -> tuple[Runs, tuple[Array, Log | None]]:
-        tile = jax.tree.map(
-            lambda x: lax.dynamic_index_in_dim(x, index, 0, False), replace(tiles, runs=runs)
-        )
-        played, regret, log = play_tile(problem, tile, lengths)
-        return jax.tree.map(
-            lambda x, new: lax.dynamic_update_index_in_dim(x, new, index, 0), runs, played
-        ), (regret, log)
+    def play_tile(runs: Runs, index: Array) -> tuple[Runs, tuple[Array, Log | None]]:
+        stack = replace(tiles, runs=runs)
+        tile = jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, index, 0, False), stack)
+        new, regret, log = play_in_pieces(problem, tile, lengths, traced=options.traced, **settings)
+        runs = jax.tree.map(lambda x, y: lax.dynamic_update_index_in_dim(x, y, index, 0), runs, new)
+        return runs, (regret, log)
 
-    runs, (regret, log) = lax.scan(replace_one, tiles.runs, jnp.arange(len(tiles.key)))
+    runs, (regret, log) = lax.scan(play_tile, tiles.runs, jnp.arange(len(tiles.key)))
     return runs, regret, log
 
 
 def _all_at_once(
     options: Options, problem: Problem, tiles: Tile, lengths: Array
 ) -> tuple[Runs, Array, Log | None]:
+    """The plain way: the tiles as one batch."""
     runs, key, instances = jax.tree.map(from_tiles, (tiles.runs, tiles.key, tiles.instances))
     batch, ends = Tile(runs, tiles.rounds[0], key, instances), lengths.cumsum(dtype=lengths.dtype)
     runs, regret, log = play_in_chunks(problem, batch, options.rounds, ends)
-    within_pieces = (ends - lengths)[:, None] + jnp.arange(
-        options.longest_piece or 0, dtype=ends.dtype
-    )[None]
-    log = jax.tree.map(lambda x: jnp.moveaxis(x[within_pieces], 2, 0), log)
+    offsets = jnp.arange(options.longest_piece or 0, dtype=ends.dtype)
+    rounds_of_pieces = (ends - lengths)[:, None] + offsets[None]
+    log = jax.tree.map(lambda x: jnp.moveaxis(x[rounds_of_pieces], 2, 0), log)
     return jax.tree.map(lambda x: to_tiles(x, len(tiles.key)), (runs, regret.T, log))

@@ -44,13 +44,15 @@ class World(bandits.Environment):
         return t.astype(float) if self.shows_context else None
 
     def draw_available(self, state, t, key, context=None):
-        return jax.random.permutation(key, 4) >= t % 3 if self.sleeps else None
+        return (
+            jax.random.permutation(key, jnp.int32([0, 1, 2, 3])) >= t % 3 if self.sleeps else None
+        )
 
     def draw_delay(self, state, t, key, context=None):
         return t * 7 % (self.longest_delay + 1) if self.longest_delay else None
 
     def losses(self, state, t, key, context=0.0):
-        means = jnp.roll(MEANS, jnp.int32(context))
+        means = jnp.roll(MEANS, jnp.int32(context).astype(int))
         return means * jax.random.uniform(key, (4,)) * 1.4, means
 
 

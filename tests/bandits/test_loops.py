@@ -12,7 +12,7 @@ from scipy.optimize import brentq
 
 import jaxpot as jp
 from jaxpot import bandits
-from jaxpot._backend import cpu_tiles, fused_loop, scalars
+from jaxpot._backend import cpu_tiles, eager_vmap, fused_loop, scalars
 from jaxpot.bandits import (
     INF,
     Bernoulli,
@@ -235,6 +235,26 @@ def test_a_cpu_plays_tiles_on_every_core_unless_it_is_plain(monkeypatch):
     (_, tuned, *_), (_, plain, *_) = calls
     assert [tiles.key.shape for tiles in tuned] == [(1, 2, 32)] * 3
     assert [tiles.key.shape for tiles in plain] == [(1, 2, 96)]
+
+
+@pytest.mark.usefixtures("quick_compilation")
+def test_a_cpu_shares_the_batch_of_a_vmap_among_its_cores(monkeypatch):
+    threads, side_by_side = [], eager_vmap.side_by_side
+    monkeypatch.setattr(eager_vmap, "cores", lambda: 2)
+    monkeypatch.setattr(
+        eager_vmap, "side_by_side", lambda f, xs: threads.append(len(xs)) or side_by_side(f, xs)
+    )
+    tables = np.random.default_rng(0).uniform(size=(2, 9, 3))
+    rates = np.array([0.5, 1.0, 2.0])
+
+    def regret(rate, table):
+        learner = INF(jp.Tsallis(0.5), rate, estimator=FullInformation())
+        return simulate(learner, Replay(table), 9, key=KEY).regret[0]
+
+    found = jax.vmap(jax.vmap(regret, (None, 0)), (0, None))(rates, tables)
+    expected = [[regret_by_definition(table, rate, 1) for table in tables] for rate in rates]
+    np.testing.assert_allclose(found, expected, atol=1e-5)
+    assert threads == [2]
 
 
 class Uniform(bandits.Environment):

@@ -37,6 +37,24 @@ def check_runs_are_shared_out_and_resume_where_they_are(mesh):
     assert second.regret[1, 7, -1] > 0, "a result can be indexed outside `set_mesh`"
 
 
+class Late(bandits.Environment):
+    arms: int = 3
+
+    def draw_delay(self, state, t, key):
+        return jax.random.randint(key, (), 0, 8)
+
+    def losses(self, state, t, key):
+        return jax.random.bernoulli(key, MEANS), MEANS
+
+
+@simulated_only
+def check_late_losses_wait_on_their_own_device(mesh):
+    first = simulate(Late(), 20, 15, mesh=mesh, horizon=30, delay=7)
+    second = simulate(Late(), 20, 15, state=first.state, delay=7)
+    assert_shared_out(second)
+    assert_same(second.state, simulate(Late(), 20, delay=7).state)
+
+
 @simulated_only
 def check_any_number_of_runs_under_explicit_axes(mesh):
     arms = bandits.Bernoulli(MEANS)
