@@ -1,5 +1,7 @@
 """What can go wrong in a run. Each run carries one bit for each fault, read after the loop."""
 
+from typing import Any
+
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Int
 
@@ -7,6 +9,7 @@ from jaxpot.online.inputs import OUTSIDE_UNIT_RANGE, TOO_FEW_AVAILABLE
 from jaxpot.online.learner import NOT_FINITE, SPARSE
 
 Faults = Int[Array, "*runs"]
+NO_FAULTS: Any = 0
 
 LOSS_NOT_FINITE = "The environment gave a loss or mean that is NaN or infinite."
 DELAY_OUT_OF_RANGE = (

@@ -54,6 +54,7 @@ class Queue(NamedTuple):
 
     @property
     def size(self) -> int:
+        """The number of slots."""
         return len(self.slots.arms)
 
     def exchange(self, feedback: Feedback, t: Array) -> tuple["Queue", Feedback]:
@@ -104,6 +105,12 @@ class Queue(NamedTuple):
         slot = jnp.maximum(cursor, 0)
         slots, following = fusion_barrier(jax.tree.map(lambda x: _take(x, slot[None])[0], self))
         return slots, t - (t - slot) % self.size, jnp.where(cursor < 0, -1, following)
+
+
+def shapes_of(queue: Queue | None, run_axes: int = 0) -> tuple:
+    """What one run's queue holds, in a form to compare. Its first `run_axes` axes are ignored."""
+    leaves, structure = jax.tree.flatten(queue)
+    return structure, tuple(leaf.shape[run_axes:] for leaf in leaves)
 
 
 def _flat(x: Array, rows: Int[Array, "rows *runs"]) -> tuple[Array, Array]:

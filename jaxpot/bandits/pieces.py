@@ -76,6 +76,7 @@ class Games:
         self.game = Game(problem, tile, skip_idle=skip_idle) if problem.takes_runs else None
 
     def to_tile(self, tree: T) -> T:
+        """The tree with its runs along the last axis again."""
         return jax.tree.map(lambda x: jnp.moveaxis(x, self.axis, -1), tree)
 
     def call(self, method: Callable[..., T], own: tuple, shared: Array) -> T:
@@ -91,6 +92,7 @@ class Games:
 
 
 def _loop_for(problem: Problem, tile: Tile) -> Callable[[Games, Runs, Piece], tuple[Runs, Any]]:
+    """The fastest way to play a piece that the problem allows. All give the same runs."""
     if problem.rules.drawn_delays and not problem.rules.record:
         return _at_own_pace
     if not _may_fuse(problem, tile):
@@ -161,5 +163,8 @@ def _at_own_pace(games: Games, runs: Runs, piece: Piece) -> tuple[Runs, None]:
         _, rounds, cursor = carry
         return jnp.any((rounds < end) | (cursor >= 0))
 
+    def step(carry: tuple[Runs, Array, Array]) -> tuple[Runs, Array, Array]:
+        return games.call(Game.play_at_own_pace, carry, end)
+
     first = runs, jnp.full_like(runs.faults, piece.start), jnp.full_like(runs.faults, -1)
-    return lax.while_loop(unfinished, lambda own: games.call(Game.step, own, end), first)[0], None
+    return lax.while_loop(unfinished, step, first)[0], None

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxpot._backend.fused_loop import is_arithmetic
-from jaxpot.bandits.faults import IMPOSSIBLE_ARM, NO_DISTRIBUTION, Faults, unless
+from jaxpot.bandits.faults import IMPOSSIBLE_ARM, NO_DISTRIBUTION, NO_FAULTS, Faults, unless
 from jaxpot.bandits.feedback import Feedback
 from jaxpot.bandits.scenes import Scene, as_key
 from jaxpot.online.arms import PerArm, by_arm, indicator
@@ -33,13 +33,12 @@ from jaxpot.online.learner import (
 from jaxpot.online.projection import is_smooth, takes_newton_steps
 from jaxpot.simplex.draws import Words
 
-_NONE: Any = 0
-
 
 class Player(abc.ABC):
-    """A *belief* is the part of the learner's state that differs between runs.
+    """The calls that a round makes of one kind of learner.
 
-    Where a method takes `updates`, that is how many losses each run has been given so far.
+    A *belief* is the part of the learner's state that differs between runs. Where a method takes
+    `updates`, that is how many losses each run has been given so far.
     """
 
     # Whether the methods take a vector of runs.
@@ -77,11 +76,11 @@ class Player(abc.ABC):
     def faults_of_draw(
         self, belief: Any, updates: Array, scene: Scene, distribution: Any, chosen: Array
     ) -> Faults:
-        return _NONE
+        return NO_FAULTS
 
     def faults_at_end(self, state: Any) -> Faults:
-        """Those that show in one run's last state."""
-        return _NONE
+        """The faults that show in one run's last state."""
+        return NO_FAULTS
 
     def may_fuse(self, belief: Any, updates: Array) -> bool:
         """Whether one run's round is this library's code, or else simple arithmetic."""
@@ -98,7 +97,7 @@ class Player(abc.ABC):
 
 
 class InfPlayer(Player):
-    """The options are those of `INF._advance`."""
+    """Drives an `INF`. The options are those of `INF._advance`."""
 
     learner: INF
 
@@ -134,7 +133,7 @@ class InfPlayer(Player):
     def faults_of_draw(
         self, belief: Belief, updates: Array, scene: Scene, distribution: Any, chosen: Array
     ) -> Faults:
-        faults = _NONE
+        faults = NO_FAULTS
         if not is_smooth(self.learner.potential):
             mixed = self._each_run(functools.partial(is_mixed, self.learner), belief, updates)
             faults |= unless(explores(self.learner, mixed), SPARSE)
@@ -204,6 +203,8 @@ class BaselinePlayer(Player):
 
 
 class PublicPlayer(Player):
+    """Drives any learner through its public methods, and checks what they return."""
+
     learner: Learner
     takes_runs = False
 
@@ -215,12 +216,9 @@ class PublicPlayer(Player):
         return p.astype(float)
 
     def draw(self, belief: Any, scene: Scene, seed: Words) -> Int[Array, " plays"]:
-        method, shape = (
-            self.learner.sample,
-            () if self.learner.plays == 1 else (self.learner.plays,),
-        )
+        method, plays = self.learner.sample, self.learner.plays
         arms = call_in_round(method, belief, as_key(seed), where=scene.where, context=scene.context)
-        arms = jnp.asarray(arms)
+        arms, shape = jnp.asarray(arms), () if plays == 1 else (plays,)
         if arms.shape != shape or arms.dtype.kind not in "iu":
             raise ValueError(
                 f"`sample` must return integers of shape {shape}, not {arms.dtype} of shape "

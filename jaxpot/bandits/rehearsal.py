@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from jaxpot._errors import is_traced
 from jaxpot.bandits.environments import Bernoulli, Environment, Oblivious, has_constant_gaps
+from jaxpot.bandits.feedback import shapes_of
 from jaxpot.bandits.problem import Problem, Rules, Tile
 from jaxpot.bandits.regret import Comparator
 from jaxpot.bandits.results import SimulationState
@@ -23,9 +24,10 @@ class Rehearsal(NamedTuple):
 
     Attributes:
         rules: what its program depends on.
-        entries: about how many a round works on.
+        entries: about how many array entries a round of one run works on.
         largest_array: the most entries in any array that a run carries.
         logged_entries: the most that a round adds to any array of the log.
+        queue_shapes: those of one run's queue, as `feedback.shapes_of` gives them.
         witness: holds a tracer if a learner or an environment hides one in a closure.
     """
 
@@ -33,12 +35,14 @@ class Rehearsal(NamedTuple):
     entries: int
     largest_array: int
     logged_entries: int
+    queue_shapes: Any
     witness: Any
 
 
 def rehearse(
     learner: Learner, environment: Environment, origin: Any, delay: int, record: bool
 ) -> Rehearsal:
+    """`origin` is the `SimulationState` to go on from, or the learner's first state."""
     arms = environment.arms
     if not isinstance(environment, Oblivious):
         return _trace_round(learner, environment, delay, record)
@@ -46,7 +50,7 @@ def rehearse(
     if isinstance(learner, INF) and not delay:
         # Tracing a round would only slow the first call, and `init` shows a hidden tracer.
         witness = _first_state(learner, arms) if isinstance(origin, SimulationState) else None
-        return Rehearsal(rules, arms, arms, record * learner.plays, witness)
+        return Rehearsal(rules, arms, arms, record * learner.plays, shapes_of(None), witness)
     # One instance on one device stands for a batch, which may be sharded.
     return _trace_round(learner, _coins(arms), delay, record)._replace(rules=rules)
 
@@ -69,7 +73,7 @@ def _trace_round(learner: Learner, environment: Environment, delay: int, record:
 
 def _one_round(
     learner: Learner, environment: Environment, delay: int, record: bool
-) -> tuple[Rules, int, int, int]:
+) -> tuple[Rules, int, int, int, Any]:
     key, zero = jnp.zeros(2, jnp.uint32), jnp.int32(0)
     scene = scene_of(environment, start_of(environment, key), zero + 1, key)
     state = jax.tree.map(jnp.asarray, learner.init(environment.arms, 1))
@@ -78,7 +82,7 @@ def _one_round(
     run = started(problem, state, key)
     run, log = Game(problem, Tile(run, zero, key, zero)).play(run, zero)
     entries = environment.arms if problem.takes_runs else sum(_sizes((run.belief, run.counts)))
-    return problem.rules, entries, max(_sizes(run)), record * max(_sizes(log))
+    return problem.rules, entries, max(_sizes(run)), record * max(_sizes(log)), shapes_of(run.queue)
 
 
 def _rules(environment: Environment, scene: Scene, delay: int, record: bool) -> Rules:

@@ -11,8 +11,9 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxpot._errors import Requirement, is_traced
 from jaxpot.bandits.environments import Environment, Oblivious, has_constant_gaps
-from jaxpot.bandits.problem import Rules
+from jaxpot.bandits.feedback import shapes_of
 from jaxpot.bandits.regret import Comparator, gaps_of
+from jaxpot.bandits.rehearsal import Rehearsal
 from jaxpot.bandits.results import DelayedState, SimulationState
 from jaxpot.online.arms import Sum
 from jaxpot.online.interface import Learner
@@ -36,7 +37,7 @@ def remember(state: SimulationState, environment: Environment) -> None:
 
 
 def check_fit(
-    learner: Learner, state: SimulationState, shape: tuple[int, ...], rules: Rules
+    learner: Learner, state: SimulationState, shape: tuple[int, ...], rehearsal: Rehearsal
 ) -> None:
     """Refuse a state that comes from another kind of simulation."""
     if state.counts.shape != shape:
@@ -47,13 +48,17 @@ def check_fit(
     fresh = eqx.filter_eval_shape(learner.init, shape[-1], 1)
     if jax.tree.structure(fresh) != jax.tree.structure(state.learner):
         raise ValueError("`state` comes from a learner with other parts than this one.")
-    delay, drawn = 0, False
-    if isinstance(state, DelayedState):
-        delay = state.queue.slots.arms.shape[len(shape) - 1] - 1
-        drawn = state.queue.links is not None
-    if (delay, drawn) != (rules.delay, rules.drawn_delays):
+    queue, run_axes = state.queue if isinstance(state, DelayedState) else None, len(shape) - 1
+    delay = 0 if queue is None else queue.slots.arms.shape[run_axes] - 1
+    drawn = queue is not None and queue.links is not None
+    if (delay, drawn) != (rehearsal.rules.delay, rehearsal.rules.drawn_delays):
         kind = "drawn delays" if drawn else "a fixed delay"
         raise ValueError(f"`state` comes from a simulation with {kind} and `delay={delay}`.")
+    if shapes_of(queue, run_axes) != rehearsal.queue_shapes:
+        raise ValueError(
+            "The late losses in `state` were kept for another kind of learner, or for an "
+            "environment with other contexts or masks of available arms."
+        )
 
 
 @eqx.filter_jit
@@ -68,6 +73,7 @@ def progress_of(state: SimulationState, plays: int) -> tuple[Int[Array, ""], Any
 def can_go_on(
     learner: Learner, played: Array, tuned_for: Any, rounds: int, horizon: int | None
 ) -> Iterator[Requirement]:
+    """What must hold for `rounds` more rounds, after those `played`."""
     yield played < 2**31 - 1 - rounds, "A run has at most 2^31 - 2 rounds."
     if not isinstance(learner, INF):
         return
@@ -115,6 +121,7 @@ def _same_gaps(first: Oblivious, second: Oblivious) -> Bool[Array, ""]:
 
 @eqx.filter_jit
 def _against_each_arm(regret: Sum, played: Array, environment: Oblivious, plays: int) -> Sum:
+    """Turn the one sum against the best arms into a sum against each arm."""
     gaps = _gaps(environment, plays)
     best = jnp.minimum(gaps, 0).sum(-1, keepdims=True) / plays
     value = regret.value[..., None] / plays + played.astype(gaps.dtype) * (best - gaps)

@@ -15,7 +15,7 @@ from jaxpot._backend.first_axis import first_axis_index
 from jaxpot._backend.gpu_kernels import end_kernel
 from jaxpot._backend.short_axes import UNROLL
 from jaxpot.bandits.environments import Oblivious, Source, tosses_coins
-from jaxpot.bandits.faults import DELAY_OUT_OF_RANGE, LOSS_NOT_FINITE, Faults, unless
+from jaxpot.bandits.faults import DELAY_OUT_OF_RANGE, LOSS_NOT_FINITE, NO_FAULTS, Faults, unless
 from jaxpot.bandits.feedback import Cursor, Feedback, Queue
 from jaxpot.bandits.problem import Log, Problem, Runs, Tile
 from jaxpot.bandits.regret import Comparator, gaps_of, regret_of_round
@@ -47,6 +47,7 @@ class Game:
         if scene.delay is None:
             belief, queue = self._learn(runs, rounds, feedback, losses)
             return dataclasses.replace(runs, belief=belief, queue=queue), log
+        # With drawn delays, the next round waits until every run has learnt all that is due.
         t = jnp.full_like(runs.faults, rounds + 1)
         queue, cursor = self._push(runs, scene, feedback, t, t > 0)
         belief, _ = lax.while_loop(
@@ -56,7 +57,7 @@ class Game:
         )
         return dataclasses.replace(runs, belief=belief, queue=queue), log
 
-    def step(
+    def play_at_own_pace(
         self, runs: Runs, rounds: Array, cursor: Cursor, end: Array
     ) -> tuple[Runs, Array, Cursor]:
         """With drawn delays: each run plays a round if nothing is due, and then learns one loss.
@@ -135,7 +136,7 @@ class Game:
         return self._each_run(functools.partial(scene_of, self.environment), state, t, self.key)
 
     def _faults_of_scene(self, scene: Scene) -> Faults:
-        faults: Any = 0
+        faults = NO_FAULTS
         if scene.where is not None:
             faults |= unless(scene.where.sum(0) >= self.learner.plays, TOO_FEW_AVAILABLE)
         if scene.delay is not None:
@@ -199,12 +200,14 @@ class Game:
     def _push(
         self, runs: Runs, scene: Scene, feedback: Feedback, t: Array, active: Array
     ) -> tuple[Queue, Cursor]:
+        """With drawn delays: queue the feedback. A delay out of range is already a fault."""
         assert runs.queue is not None and scene.delay is not None
         return runs.queue.push(feedback, t, jnp.clip(scene.delay, 0, self.rules.delay), active)
 
     def _learn_next(
         self, belief: Any, cursor: Cursor, queue: Queue, t: Array
     ) -> tuple[Any, Cursor]:
+        """With drawn delays: each run learns the feedback at its cursor, if there is any."""
         feedback, origin, following = queue.read(cursor, t)
         learnt = self.player.learn(belief, t, feedback, None, Stream.UPDATE.seed(self.key, origin))
         return _select(cursor >= 0, learnt, belief), following

@@ -103,7 +103,7 @@ def simulate(
     if state is None:
         played, tuned_for = np.int32(0), origin.horizon if isinstance(learner, INF) else None
     else:
-        resuming.check_fit(learner, state, (*shape, arms), rules)
+        resuming.check_fit(learner, state, (*shape, arms), rehearsal)
         played, tuned_for = resuming.progress_of(state, learner.plays)
         origin, comparator, requirements = resuming.carry_regret_over(
             state, played, environment, rules.comparator, learner.plays
@@ -119,7 +119,7 @@ def simulate(
     placed = gradients.guard_environment(placed) if traced else placed
     learner, key, played, tuned_for = sharding.place((learner, key, played, tuned_for), REPLICATED)
     problem = Problem(learner, placed, tuned_for, rules)
-    start = origin, played, key
+    start = tiles.Start(origin, played, key)
     result, passed = _play(problem, start, reported, sharding, rehearsal.entries, traced, progress)
     if traced:
         return gradients.guard_result(result, learner, environment)
@@ -158,7 +158,7 @@ def _first_state(learner: Learner, arms: int, horizon: int) -> Any:
 
 def _play(
     problem: Problem,
-    start: tuple,
+    start: tiles.Start,
     reported: np.ndarray,
     sharding: RunSharding,
     entries: int,
@@ -168,13 +168,14 @@ def _play(
     """Cut the runs into tiles and the rounds into calls, and play them all."""
     runs, rounds, record = math.prod(sharding.shape), int(reported[-1]), problem.rules.record
     # A traced call is cut into tiles in case it is compiled for a CPU. Other platforms join them.
-    on_cpu = traced or is_cpu(jax.tree.leaves((problem.horizon, problem, start[0], start[2])))
+    on_cpu = traced or is_cpu(jax.tree.leaves((problem.horizon, problem, start)))
     tiled = on_cpu and is_tuned()
     tiling = Tiling(1, 1, math.ceil(runs / sharding.devices))
     if tiled:
         threads = 1 if traced or sharding.mesh else cores()
         choose = cpu_tiling if problem.takes_runs else batch_tiling
         tiling = choose(runs, entries, sharding.devices, threads)
+    # Besides its entries, a tile's round has a fixed cost that is worth about 64 more.
     work = tiling.tiles * (tiling.width * entries + 64)
     per_call = rounds if traced else max(work_per_call(on_cpu) // work, 1)
     calls = (plan.pieces_for if tiled or traced or record else plan.equal_calls)(reported, per_call)
@@ -193,7 +194,7 @@ def _play(
     places = np.flatnonzero(ends[wanted])
     steps = np.flatnonzero(np.arange(longest or 0) < calls[..., None]) if record else None
 
-    stacks = tiles.split(problem, *start, sharding, tiling)
+    stacks = tiles.split(problem, start, sharding, tiling)
     stacks, reports = engine.run(problem, stacks, calls, wanted, options, progress)
     checkpoints = reported.astype(np.int32)
     return tiles.join(problem, stacks, reports, places, steps, checkpoints, sharding, traced)

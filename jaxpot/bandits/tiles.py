@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -23,29 +23,34 @@ from jaxpot.online import noise
 from jaxpot.online.learner import NOT_FINITE
 
 
+class Start(NamedTuple):
+    """Where a call of `simulate` begins.
+
+    Attributes:
+        origin: a `SimulationState`, or the state that every run's learner starts from.
+        played: how many rounds lie behind it.
+        key: decides the runs, or is None to go on with the keys in `origin`.
+    """
+
+    origin: Any
+    played: Int[ArrayLike, ""]
+    key: PRNGKeyArray | None
+
+
 def to_tiles(x: Array, tiles: int) -> Array:
     """From the shape (runs, ...) to (tiles, ..., width)."""
     return jnp.moveaxis(x.reshape(tiles, len(x) // tiles, *x.shape[1:]), 1, -1)
 
 
 def from_tiles(x: Array) -> Array:
+    """The inverse of `to_tiles`."""
     return jax.lax.collapse(jnp.moveaxis(x, -1, 1), 0, 2)
 
 
 @eqx.filter_jit
-def split(
-    problem: Problem,
-    origin: Any,
-    played: Int[ArrayLike, ""],
-    key: PRNGKeyArray | None,
-    sharding: RunSharding,
-    tiling: Tiling,
-) -> list[Tile]:
-    """The runs as one stack of tiles for each thread. Each device builds its own.
-
-    The `origin` is a `SimulationState`, or the state that every run's learner starts from.
-    """
-    resumed = isinstance(origin, SimulationState)
+def split(problem: Problem, start: Start, sharding: RunSharding, tiling: Tiling) -> list[Tile]:
+    """The runs as one stack of tiles for each thread. Each device builds its own."""
+    resumed = isinstance(start.origin, SimulationState)
     runs, tiles = sharding.shape[-1], tiling.threads * tiling.tiles
 
     def build(problem: Problem, origin: Any, played: Array, key: Any) -> list[Tile]:
@@ -69,10 +74,11 @@ def split(
 
     specs = problem_specs(sharding), sharding.by_run if resumed else REPLICATED
     sharded = sharding.on_each_device(build, (*specs, REPLICATED, REPLICATED), sharding.by_tile)
-    return sharded(problem, origin, played, key)
+    return sharded(problem, *start)
 
 
 def problem_specs(sharding: RunSharding) -> Problem:
+    """How each field of a `Problem` lies on the devices."""
     specs: list[Any] = [REPLICATED, sharding.by_instance, REPLICATED, REPLICATED]
     return Problem(*specs)
 

@@ -82,6 +82,19 @@ def test_losses_come_as_from_a_plain_queue_across_checkpoints_and_calls(
             np.testing.assert_allclose(pages[i, : written[i]], told_by_a_plain_queue(log, i), 1e-6)
 
 
+@pytest.mark.parametrize(
+    ("learner", "delay", "message"),
+    [(bandits.exp3(), 3, "a fixed delay and `delay=2`"), (bandits.hedge(), 2, "another kind")],
+)
+def test_a_queue_is_refused_by_another_kind_of_simulation(learner, delay, message):
+    def resume():
+        state = simulate(bandits.exp3(), Bernoulli(MEANS), 5, key=KEY, delay=2).state
+        simulate(learner, Bernoulli(MEANS), 5, state=state, delay=delay)
+
+    with pytest.raises(ValueError, match=message):
+        jax.eval_shape(resume)
+
+
 TABLE = np.random.default_rng(0).uniform(size=(330, 4))
 
 
