@@ -78,7 +78,8 @@ class Coins(bandits.Environment):
 
 def delayed(learner, delay, rounds, drawn=False):
     def no_better(late, prompt):
-        assert 0.9 * prompt.mean() < late.mean() < prompt.mean() + 0.4 * delay + 50
+        # Each arm may be played about `delay` times too often, and the gaps sum to 2.
+        assert 0.9 * prompt.mean() < late.mean() < 1.1 * prompt.mean() + 2 * delay
 
     late = prompt = bandits.Bernoulli(np.linspace(0.3, 0.7, 10))
     if drawn:
