@@ -12,6 +12,7 @@ from jaxpot._backend.shard_map_compat import varying_like
 from jaxpot._backend.shards import may_be_split, with_automatic_axes
 from jaxpot._backend.tuning import by_platform
 from jaxpot._errors import is_traced, require_all
+from jaxpot.checks import check_type
 from jaxpot.nn.output_layer import OutputLayer
 from jaxpot.nn.shortlist import shortlist_length, shortlisted_losses
 from jaxpot.simplex import Potential
@@ -80,8 +81,7 @@ def _check_shapes(
         )
     if bias is not None and bias.shape != weights.shape[:1]:
         raise ValueError(f"`bias` must have shape {weights.shape[:1]}, not {bias.shape}.")
-    if not isinstance(potential, Potential):
-        raise TypeError(f"The first argument must be a potential, not {type(potential).__name__}.")
+    check_type(potential, Potential, "a potential first, such as `jp.Tsallis(1.5)`")
     shape = potential._parameter_shape()
     per_class = shape[-1:] == weights.shape[:1] and not potential._has_one_parameter_per_row
     if len(shape) > 2 or math.prod(shape[:-1] if per_class else shape) != 1:
