@@ -89,6 +89,20 @@ def baselines():
         yield f"bandits.{name}", (play, jnp.asarray(0.5), learner, jax.random.key(0))
 
 
+def contextual():
+    key, context, experts = jax.random.key(0), _normal(8), _normal(16, ARMS, 8)
+
+    def one_round(context, learner, state, key):
+        arm = learner.sample(state, key, context=context)
+        return learner.update(state, arm, 0.5, context=context)
+
+    names = "square_cb", "greedy", "lin_ucb"
+    made = {name: getattr(jp.bandits, name)(features=8) for name in names}
+    made["exp4"] = jp.bandits.exp4(lambda x: jax.nn.softmax(experts @ x), experts=16)
+    for name, learner in made.items():
+        yield f"bandits.{name}", (one_round, context, learner, learner.init(ARMS), key)
+
+
 def grid(regions="Bethe", side=SIDE):
     """A spin glass: its energies, and its graph."""
     edges, shape = jp.lattice((side, side)), (side, side)
@@ -199,6 +213,7 @@ def calls():
         **dict(chains(jp.Exponential())),
         **dict(learners(jp.bandits.tsallis_inf())),
         **dict(baselines()),
+        **dict(contextual()),
         **dict(inference(energies, graph)),
         **dict(structured()),
         **dict(fields(graph)),

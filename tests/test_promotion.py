@@ -82,6 +82,10 @@ def test_baselines():
     trace(entry_points.baselines(), gradient=False)
 
 
+def test_contextual_learners():
+    trace(entry_points.contextual(), gradient=False)
+
+
 def test_inference():
     # Tracing these is slow, so each kind of region gets one of the two modes.
     regions = "Bethe" if jnp.zeros(()).dtype == jnp.float64 else "plaquettes"

@@ -5,7 +5,9 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Int
 
+from jaxpot.online.contextual import ContextualLearner
 from jaxpot.online.inputs import OUTSIDE_UNIT_RANGE, TOO_FEW_AVAILABLE
+from jaxpot.online.interface import Learner
 from jaxpot.online.learner import NOT_FINITE, SPARSE
 
 Faults = Int[Array, "*runs"]
@@ -33,6 +35,14 @@ FAULTS = (
     IMPOSSIBLE_ARM,
     NOT_FINITE,
 )
+
+
+def messages_for(learner: Learner) -> list[str]:
+    """The `FAULTS`, in the learner's own words where it knows the cause better."""
+    if not isinstance(learner, ContextualLearner):
+        return list(FAULTS)
+    own = f"{learner._not_finite} Or else a context holds a NaN or an infinity."
+    return [own if fault is NO_DISTRIBUTION else fault for fault in FAULTS]
 
 
 def unless(holds: Bool[ArrayLike, "*runs"], fault: str) -> Faults:

@@ -16,7 +16,7 @@ from jaxpot._backend.tuning import is_tuned
 from jaxpot._errors import Requirement, is_traced, require_all
 from jaxpot.bandits import engine, gradients, plan, resuming, tiles
 from jaxpot.bandits.environments import Environment, Replay, instance_shape
-from jaxpot.bandits.faults import FAULTS
+from jaxpot.bandits.faults import messages_for
 from jaxpot.bandits.problem import Problem
 from jaxpot.bandits.rehearsal import rehearse
 from jaxpot.bandits.results import Simulation, SimulationState
@@ -123,7 +123,7 @@ def simulate(
     result, passed = _play(problem, start, reported, sharding, rehearsal.entries, traced, progress)
     if traced:
         return gradients.guard_result(result, learner, environment)
-    result = require_all(result, list(zip(np.asarray(passed), FAULTS, strict=True)))
+    result = require_all(result, list(zip(np.asarray(passed), messages_for(learner), strict=True)))
     resuming.remember(result.state, environment)
     return result
 

@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxpot._errors import Requirement, is_traced, require, require_all
-from jaxpot.checks import count
+from jaxpot.checks import check_type, count
 from jaxpot.online.arms import Mask, PerArm
 from jaxpot.online.inputs import SEVERAL_RUNS, as_floats, checked_mask, checked_outcome
 from jaxpot.online.interface import Learner
@@ -71,9 +71,19 @@ class ContextualLearner(Learner):
     ) -> ContextualState:
         context, requirements = checked_context(context)
         outcome = checked_outcome(self, arms_of(state), arm, loss, probability, where)
-        # A NaN in the loss reaches the state, at less cost than a pass over all of that.
-        loss = require_all(outcome.loss, [*requirements, *outcome.requirements])
-        seen = outcome.arm, loss, context, outcome.probability, outcome.where
+        requirements += outcome.requirements
+        if outcome.where is not None:
+            played = np.arange(state.arms, dtype=np.int32) == outcome.arm
+            requirements.append(((played & outcome.where).any(), "`arm` is not available."))
+        # A NaN in the loss reaches the state, at less cost than a pass over the whole state.
+        loss = require_all(outcome.loss, requirements)
+        seen = (
+            outcome.arm.clip(0, state.arms - 1),
+            loss,
+            context,
+            outcome.probability,
+            outcome.where,
+        )
         return self._if_finite(*_update(self, state, *seen))
 
     def _if_finite(self, value: Any, finite: Bool[Array, ""]) -> Any:
@@ -134,7 +144,7 @@ def applied(function: Any, name: str, context: Any, shape: tuple[int, ...]) -> A
     """What a user's function makes of a context, which must be an array of this shape."""
     try:
         result = function(context)
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, IndexError) as error:
         message = f"`{name}` failed on a context of shape {shapes_of(context)}: {error}"
         raise ValueError(message) from error
     if not eqx.is_array(result) or result.shape != shape:
@@ -150,11 +160,18 @@ def shapes_of(tree: Any) -> Any:
 
 
 def arms_of(state: ContextualState) -> int:
-    if not isinstance(state, ContextualState):
-        raise ValueError(f"`state` must come from this learner, not be a {type(state).__name__}.")
+    check_type(state, ContextualState, "a `state` that comes from this learner")
     if state.updates.ndim:
         raise ValueError(SEVERAL_RUNS)
     return state.arms
+
+
+def check_fit(learner: ContextualLearner, state: ContextualState) -> None:
+    """Refuse the state of another learner. It is slow, so call it only while tracing."""
+    fits = eqx.filter_eval_shape(learner._first_fit, state.arms, 1), state.fit
+    wanted, given = ([x.shape for x in jax.tree.leaves(fit) if x.ndim] for fit in fits)
+    if wanted != given:
+        raise ValueError("`state` comes from another learner, or from one of other sizes.")
 
 
 def _has_no_nan(tree: Any) -> Bool[Array, ""]:
@@ -166,6 +183,7 @@ def _has_no_nan(tree: Any) -> Bool[Array, ""]:
 def _distribution(
     learner: ContextualLearner, state: ContextualState, context: Any, where: Mask | None
 ) -> tuple[PerArm, Bool[Array, ""]]:
+    check_fit(learner, state)
     p = learner._distribution(state, context, where)
     return p, _has_no_nan(p)
 
@@ -174,5 +192,6 @@ def _distribution(
 def _update(
     learner: ContextualLearner, state: ContextualState, *seen: Any
 ) -> tuple[ContextualState, Bool[Array, ""]]:
+    check_fit(learner, state)
     fit = learner._next_fit(state, *seen)
     return ContextualState(state.updates + 1, fit, state.arms), _has_no_nan(fit)

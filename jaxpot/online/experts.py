@@ -8,14 +8,13 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxpot._errors import require
-from jaxpot.checks import count
+from jaxpot.checks import check_type, count
 from jaxpot.online.arms import Mask, PerArm
 from jaxpot.online.contextual import ContextualLearner, ContextualState, applied, arms_of
 from jaxpot.online.learner import INF, LearnerState, is_mixed
 from jaxpot.online.presets import hedge
 from jaxpot.online.projection import is_sparse
 from jaxpot.online.schedules import Anytime
-from jaxpot.printing import brief
 
 # How far from 1 the sum of an expert's advice may be, which allows for half precision.
 _ROUNDING = 1e-2
@@ -121,12 +120,8 @@ def exp4(
     >>> print(f"{learner.weights(state)[0]:.4f}")
     0.6969
     """
-    if not callable(advice):
-        raise ValueError(f"`advice` must be a function of the context, not {brief(advice)}.")
-    if forecaster is not None and not (
-        isinstance(forecaster, INF) and forecaster.sees_all and forecaster.plays == 1
-    ):
-        raise ValueError(
-            "`forecaster` must be an `INF` with full information and one play, such as `hedge()`."
-        )
+    check_type(advice, Callable, "a function of the context as `advice`")
+    check_type(forecaster, INF | None, "an `INF` such as `hedge()` as `forecaster`")
+    if forecaster is not None and not (forecaster.sees_all and forecaster.plays == 1):
+        raise ValueError("`forecaster` must have full information and one play, as `hedge()` has.")
     return Exp4(advice, count(experts, "experts"), forecaster)

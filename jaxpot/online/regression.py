@@ -1,5 +1,6 @@
 """Learners that predict each arm's loss from the context: SquareCB, greedy play and LinUCB."""
 
+import math
 from collections.abc import Callable
 from typing import Any, ClassVar, final
 
@@ -9,11 +10,18 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxpot._errors import require, require_all
-from jaxpot.checks import check_type, count
-from jaxpot.online.arms import Mask, PerArm
-from jaxpot.online.contextual import ContextualLearner, ContextualState, arms_of, checked_context
+from jaxpot.checks import WrongType, check_type, count
+from jaxpot.online.arms import Mask, PerArm, total
+from jaxpot.online.contextual import (
+    ContextualLearner,
+    ContextualState,
+    arms_of,
+    check_fit,
+    checked_context,
+)
 from jaxpot.online.inputs import as_floats
 from jaxpot.online.regressors import GradientDescent, LeastMeanSquares, Regressor, Ridge
+from jaxpot.printing import brief
 from jaxpot.simplex import LogBarrier, Potential
 
 _DIVERGED = (
@@ -32,7 +40,7 @@ class RegressionLearner(ContextualLearner):
         """The loss that it expects of each arm in this context."""
         arms_of(state)
         context, requirements = checked_context(context)
-        losses = require_all(_predict(self.regressor, state, context), requirements)
+        losses = require_all(_predict(self, state, context), requirements)
         return self._if_finite(losses, jnp.isfinite(losses).all())
 
     def update(
@@ -60,8 +68,9 @@ class RegressionLearner(ContextualLearner):
 
 
 @eqx.filter_jit
-def _predict(regressor: Regressor, state: ContextualState, context: Any) -> PerArm:
-    return regressor.predict(state, context)
+def _predict(learner: RegressionLearner, state: ContextualState, context: Any) -> PerArm:
+    check_fit(learner, state)
+    return learner.regressor.predict(state, context)
 
 
 @final
@@ -74,8 +83,10 @@ class SquareCB(RegressionLearner):
     gamma: Array | Callable[[Array], ArrayLike] | None
 
     def _distribution(self, state: ContextualState, context: Any, where: Mask | None) -> PerArm:
-        gaps = _gaps(self.regressor.predict(state, context), where)
-        return self.potential.probabilities(-self._gamma(state) * gaps, where=where)
+        scores = -self._gamma(state) * _gaps(self.regressor.predict(state, context), where)
+        if isinstance(self.potential, LogBarrier):
+            return _log_barrier(scores if where is None else jnp.where(where, scores, -jnp.inf))
+        return self.potential.probabilities(scores, where=where)
 
     def _gamma(self, state: ContextualState) -> Float[Array, ""]:
         if self.gamma is None:
@@ -115,9 +126,24 @@ def _gaps(losses: PerArm, where: Mask | None) -> PerArm:
     return jnp.where(jnp.isfinite(losses).all(), losses - least, jnp.nan)
 
 
+def _log_barrier(scores: PerArm) -> PerArm:
+    """`LogBarrier().probabilities` of scores whose greatest is 0, with no loop and no branch.
+
+    Under `vmap`, a solver's rare fallback would be entered in every round. None is needed here:
+    from -1, Newton's steps never overshoot, and at worst they double the shift until it nears √K.
+    """
+    potential, shift = LogBarrier(), -1.0
+    for _ in range(math.ceil(math.log2(len(scores)) / 2) + jnp.finfo(scores.dtype).bits // 16):
+        p, slopes = potential.psi_and_slope(scores + shift)
+        shift -= potential.newton_step(total(p), total(slopes), 1.0)
+    p = potential.psi(scores + shift)
+    return p / total(p)
+
+
 def _uniform_on_least(losses: PerArm, where: Mask | None) -> PerArm:
-    best = ((_gaps(losses, where) == 0) & (True if where is None else where)).astype(float)
-    return best / best.sum()
+    gaps = _gaps(losses, where)
+    best = (gaps == 0) & (True if where is None else where)
+    return jnp.where(jnp.isnan(gaps), jnp.nan, jnp.where(best, 1 / best.sum(dtype=float), 0))
 
 
 def square_cb(
@@ -202,7 +228,7 @@ def _regressor(features: int | None, model: Any, optimizer: Any) -> Regressor:
             "Pass either `features`, for a linear model, or both a `model` and an `optimizer`."
         )
     if not (callable(model) and any(map(eqx.is_inexact_array, jax.tree.leaves(model)))):
-        raise ValueError(f"`model` must be an equinox model with weights, not {model!r}.")
+        raise WrongType(f"`model` must be an equinox model with weights, not {brief(model)}.")
     if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
-        raise ValueError(f"`optimizer` must be like `optax.adam(1e-3)`, not {optimizer!r}.")
+        raise WrongType(f"`optimizer` must be like `optax.adam(1e-3)`, not {brief(optimizer)}.")
     return GradientDescent(model, optimizer)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, Int
 
+from jaxpot._backend.row_dots import row_dots
 from jaxpot.online.arms import PerArm, Sum
 from jaxpot.online.contextual import ContextualState, applied, as_vector
 from jaxpot.printing import Brief
@@ -60,7 +61,7 @@ class LeastMeanSquares(Regressor):
 
     def predict(self, state: ContextualState, context: Any) -> PerArm:
         fit, scaled = self._rescaled(state, context)
-        return _dot(fit.weights, scaled) + fit.bias
+        return row_dots(fit.weights, scaled) + fit.bias
 
     def update(self, state: ContextualState, arm: Array, loss: Array, context: Any) -> LinearFit:
         fit, scaled = self._rescaled(state, context)
@@ -69,7 +70,7 @@ class LeastMeanSquares(Regressor):
         # The square of a constant feature. It grows with the others, or the bias would lag.
         constant = self.features**0.5 / 4
         errors = (loss - self.predict(state, context)) * played.astype(float)
-        steps = share * errors / (_dot(scaled, scaled) + constant)
+        steps = share * errors / (row_dots(scaled, scaled) + constant)
         return fit._replace(
             weights=fit.weights + jnp.outer(steps, scaled),
             bias=fit.bias + steps * constant,
@@ -151,16 +152,16 @@ class Ridge(Regressor):
         return RidgeFit(Sum.zeros((arms, size)), Sum(root, jnp.zeros_like(root)))
 
     def predict(self, state: ContextualState, context: Any) -> PerArm:
-        return _dot(state.fit.weights.value, self._extended(context))
+        return row_dots(state.fit.weights.value, self._extended(context))
 
     def widths(self, state: ContextualState, context: Any) -> PerArm:
         """The standard error of each prediction, for noise of variance 1."""
-        return jnp.linalg.norm(_dot(state.fit.root.value, self._extended(context)), axis=-1)
+        return jnp.linalg.norm(row_dots(state.fit.root.value, self._extended(context)), axis=-1)
 
     def update(self, state: ContextualState, arm: Array, loss: Array, context: Any) -> RidgeFit:
         x = self._extended(context)
         weights, root = jax.tree.map(lambda by_arm: by_arm[arm], state.fit)
-        whitened = _dot(root.value, x)[:, None]
+        whitened = row_dots(root.value, x)[:, None]
         # The variance of the loss, and its covariance with the weights, built up row by row.
         variances = 1 + jnp.cumsum(whitened**2, axis=0)
         covariances = jnp.cumsum(whitened * root.value, axis=0)
@@ -174,7 +175,7 @@ class Ridge(Regressor):
         change += whitened / after / before * _previous_rows(covariances, 0)
 
         gain = covariances[-1] / variances[-1]
-        fit = RidgeFit(weights.add(gain * (loss - _dot(weights.value, x))), root.add(-change))
+        fit = RidgeFit(weights.add(gain * (loss - row_dots(weights.value, x))), root.add(-change))
         return jax.tree.map(lambda by_arm, new: by_arm.at[arm].set(new), state.fit, fit)
 
     def _extended(self, context: Any) -> Float[Array, " features+1"]:
@@ -183,8 +184,3 @@ class Ridge(Regressor):
 
 def _previous_rows(x: Array, first: float) -> Array:
     return jnp.concatenate([jnp.full_like(x[:1], first), x[:-1]])
-
-
-def _dot(rows: Array, vector: Array) -> Array:
-    # A GPU would otherwise round the factors to ten bits.
-    return jnp.dot(rows, vector, precision="highest")
