@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+from jax.core import Tracer
 
 from jaxpot._backend.cpu_tiles import cores, is_cpu, jit_with_wide_vectors, side_by_side
 from jaxpot._backend.shortcuts import trace, with_derivatives_of
@@ -38,9 +39,10 @@ class _Batched(NamedTuple):
 
 def batch_on_cores(function: Callable[..., T], *arguments: Any) -> T:
     """`function(*arguments)`, for a compiled function that returns only arrays."""
-    is_staged = isinstance(jnp.zeros(()) + 0, jax.core.Tracer)
-    primitive = _primitive() if is_tuned() and not is_staged else None
-    reference = primitive and trace(lambda: function(*arguments))
+    is_staged = isinstance(jnp.zeros(()) + 0, Tracer)
+    reference = (
+        is_tuned() and not is_staged and _primitive() and trace(lambda: function(*arguments))
+    )
     leaves, structure = jax.tree.flatten(arguments)
     arrays = [jnp.asarray(x) for x in leaves if eqx.is_array(x)]
     # A function may hide a traced value in a closure, which would then miss its batch.
@@ -49,13 +51,13 @@ def batch_on_cores(function: Callable[..., T], *arguments: Any) -> T:
     call = _Batched(function, structure, tuple(None if eqx.is_array(x) else x for x in leaves))
 
     def shared(_: list, arrays: list) -> T:
-        return reference.structure.unflatten(primitive.bind(*arrays, call=call))
+        return reference.structure.unflatten(_primitive().bind(*arrays, call=call))
 
     return with_derivatives_of(reference, shared, arrays)
 
 
 def _tracers(leaves: list) -> set[int]:
-    return {id(x) for x in leaves if isinstance(x, jax.core.Tracer)}
+    return {id(x) for x in leaves if isinstance(x, Tracer)}
 
 
 @functools.cache

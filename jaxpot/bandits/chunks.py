@@ -35,6 +35,7 @@ def play_in_chunks(
         whose arrays start with (rounds, runs).
     """
     unconverged = problem.player().unconverged()
+    failed = None if unconverged is None else lambda chunk: unconverged(chunk[0].belief)
 
     # A gradient then stores the rounds of one chunk at a time.
     @functools.partial(jax.checkpoint, prevent_cse=False, static_argnums=0)
@@ -43,7 +44,7 @@ def play_in_chunks(
         play = functools.partial(_play_chunk, problem, tile, indices)
         return attempt(
             lambda: play(scan, fixed_steps=True),
-            unconverged and (lambda chunk: unconverged(chunk[0].belief)),
+            failed,
             lambda: play(lax.scan, fixed_steps=False),
         )
 

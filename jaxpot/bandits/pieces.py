@@ -146,6 +146,7 @@ def _in_windows(games: Games, runs: Runs, piece: Piece) -> tuple[Runs, Log | Non
         part = Piece(piece.start + offset, length, longest, ragged=True)
         window = runs.queue.window(part.start + 1, (longest or span) + 1)
         played, log = _fused(games, replace(runs, queue=window), part)
+        assert played.queue is not None
         return replace(played, queue=runs.queue.with_window(played.queue, part.start + 1)), log
 
     if piece.longest is None:

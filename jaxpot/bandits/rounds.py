@@ -88,7 +88,7 @@ class Game:
         if self.fixed_steps and arms <= UNROLL:
             # A round is then two kernels: the update, and the normaliser with the next draw.
             # With more arms, every number stored for a run would cost a kernel of its own.
-            kept = distribution if self.gaps is None else None
+            kept: Any = distribution if self.gaps is None else ()
             runs, chosen, distribution = end_kernel((runs, chosen, kept))
 
         played, regret, faults = indicator(chosen, arms), runs.regret, runs.faults
@@ -160,8 +160,9 @@ class Game:
         else:
             chosen, weights = draw(distribution, self.learner.plays, seed), distribution
         faults = player.faults_of_draw(belief, updates, scene, distribution, chosen)
-        known = wanted and distribution is not None
-        return chosen, weights, of_played(distribution, chosen) if known else None, faults
+        if distribution is None or not wanted:
+            return chosen, weights, None, faults
+        return chosen, weights, of_played(distribution, chosen), faults
 
     def _losses(self, state: Any, t: Array, scene: Scene, chosen: Array) -> tuple[PerArm, PerArm]:
         """The losses, which are right for the arms that the learner sees, and all means."""

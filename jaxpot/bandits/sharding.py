@@ -13,6 +13,7 @@ from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionS
 from jaxtyping import Array, Bool, Int
 
 from jaxpot._errors import is_traced
+from jaxpot.checks import check_type
 
 REPLICATED = PartitionSpec()
 
@@ -124,8 +125,7 @@ def sharding_for(
     shape: tuple[int, ...], mesh: Mesh | None, inputs: Any, traced: bool
 ) -> RunSharding:
     """Over the mesh given, or else one that inputs are sharded on, or else `jax.set_mesh`'s."""
-    if not isinstance(mesh, Mesh | AbstractMesh | None):
-        raise ValueError(f"`mesh` must be a mesh from `jax.make_mesh`, not {mesh!r}.")
+    check_type(mesh, Mesh | AbstractMesh | None, "a `mesh` from `jax.make_mesh`")
     ambient = jax.sharding.get_abstract_mesh()
     arrays = [x for x in jax.tree.leaves(inputs) if isinstance(x, jax.Array)]
     shardings = [jax.typeof(x).sharding if is_traced(x) else x.sharding for x in arrays]

@@ -21,7 +21,7 @@ from jaxpot.bandits.problem import Problem
 from jaxpot.bandits.rehearsal import rehearse
 from jaxpot.bandits.results import Simulation, SimulationState
 from jaxpot.bandits.sharding import REPLICATED, RunSharding, sharding_for
-from jaxpot.checks import count
+from jaxpot.checks import WrongType, check_type, count
 from jaxpot.online.inputs import checked_delay
 from jaxpot.online.interface import Learner, defines
 from jaxpot.online.learner import INF
@@ -88,7 +88,7 @@ def simulate(
     reported = plan.checkpoints_for(checkpoints, rounds)
     if state is None and key is None:
         raise ValueError("Pass a `key` to start a simulation, or a `state` to resume one.")
-    origin = state or _first_state(learner, arms, rounds if horizon is None else horizon)
+    origin: Any = state or _first_state(learner, arms, rounds if horizon is None else horizon)
     rehearsal = rehearse(learner, environment, origin, checked_delay(delay), bool(record))
     rules, traced = rehearsal.rules, is_traced((learner, environment, origin, key, rehearsal))
     sharding = sharding_for(shape, mesh, (state, environment), traced)
@@ -129,17 +129,12 @@ def simulate(
 
 
 def _check_types(learner: Any, environment: Any, state: Any) -> None:
-    if not isinstance(learner, Learner) or not isinstance(environment, Environment):
-        raise ValueError(
-            "`simulate` takes a learner such as `tsallis_inf()`, then an environment such as "
-            f"`Bernoulli(means)`, not {type(learner).__name__} and {type(environment).__name__}."
-        )
+    order = "`simulate` takes a learner, and then an environment."
+    check_type(learner, Learner, "a learner such as `tsallis_inf()`", order)
+    check_type(environment, Environment, "an environment such as `Bernoulli(means)`", order)
+    check_type(state, SimulationState | None, "an earlier `result.state` as `state`")
     if not (defines(learner, "probabilities") or defines(learner, "sample")):
-        raise ValueError(f"{type(learner).__name__} must define `probabilities` or `sample`.")
-    if not isinstance(state, SimulationState | None):
-        raise ValueError(
-            f"`state` must be an earlier `result.state`, not a {type(state).__name__}."
-        )
+        raise WrongType(f"{type(learner).__name__} must define `probabilities` or `sample`.")
 
 
 def _first_state(learner: Learner, arms: int, horizon: int) -> Any:
@@ -147,7 +142,7 @@ def _first_state(learner: Learner, arms: int, horizon: int) -> Any:
 
     def as_array(leaf: Any) -> Any:
         if not eqx.is_array_like(leaf):
-            raise ValueError(
+            raise WrongType(
                 f"A learner's state may hold only arrays, not {leaf!r}. Keep that in the learner."
             )
         is_definite = isinstance(leaf, jax.Array) and not jax.typeof(leaf).weak_type

@@ -109,6 +109,7 @@ def _runs_of(problem: Problem, state: SimulationState) -> Runs:
 
 
 def _state_of(problem: Problem, runs: Runs, rounds: Array, keys: Array) -> SimulationState:
+    assert runs.counts is not None
     learners = jax.vmap(
         lambda belief, _: problem.player().state_of(belief, problem.updates(rounds))
     )
@@ -165,9 +166,9 @@ def _as_reported(log: Log | None, steps: Any) -> tuple:
     """The fields of a log, from (runs, pieces, rounds in a piece, ...) to (runs, rounds, ...)."""
     if log is None:
         return None, None
-    log = jax.tree.map(lambda x: jax.lax.collapse(x, 1, 3)[:, steps], log)
-    arms, by_play = jnp.asarray(log[0]), log[:3]
-    if arms.shape[-1] == 1:
-        return *jax.tree.map(lambda x: x[..., 0], by_play), *log[3:]
-    order = arms.argsort(-1)
-    return *jax.tree.map(lambda x: jnp.take_along_axis(x, order, -1), by_play), *log[3:]
+    fields: Log = jax.tree.map(lambda x: jax.lax.collapse(x, 1, 3)[:, steps], log)
+    by_play, by_round = fields[:3], fields[3:]
+    if fields.arms.shape[-1] == 1:
+        return *jax.tree.map(lambda x: x[..., 0], by_play), *by_round
+    order = fields.arms.argsort(-1)
+    return *jax.tree.map(lambda x: jnp.take_along_axis(x, order, -1), by_play), *by_round

@@ -186,14 +186,12 @@ class INF(Learner):
             where: the arms that could be played at that draw. The others are charged the
                 learner's own loss, so that absence neither helps nor harms them.
         """
-        *outcome, requirements = checked_outcome(
-            self, _single(state).arms, arm, loss, probability, where
-        )
-        state, valid = _update(self, state, *outcome)
+        seen = checked_outcome(self, _single(state).arms, arm, loss, probability, where)
+        state, valid = _update(self, state, seen.arm, seen.loss, seen.probability, seen.where)
         # In this order, because each fault brings on those after it.
         messages = impossible_arm(state.arms), SPARSE, NOT_FINITE
         checks = zip(valid if is_traced(valid) else np.asarray(valid), messages, strict=True)
-        return require_all(state, [*requirements, *checks])
+        return require_all(state, [*seen.requirements, *checks])
 
     @property
     def _broadcasts(self) -> bool:
