@@ -36,6 +36,7 @@ def test_a_builder_gives_a_model(tmp_path):
         lambda: jp.equilibria.stability(GRAPH, CHAIN),
         lambda: jp.mirror_descent(0.1, jp.Exponential()),
         lambda: jp.bandits.INF(0.5, 0.1),
+        lambda: jp.bandits.simulate(jp.bandits.Bernoulli([0.5, 0.4]), jp.bandits.exp3(), 10),
     ],
 )
 def test_the_wrong_kind_of_argument_is_a_type_error_and_a_value_error(call):

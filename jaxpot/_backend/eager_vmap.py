@@ -40,9 +40,8 @@ class _Batched(NamedTuple):
 def batch_on_cores(function: Callable[..., T], *arguments: Any) -> T:
     """`function(*arguments)`, for a compiled function that returns only arrays."""
     is_staged = isinstance(jnp.zeros(()) + 0, Tracer)
-    reference = (
-        is_tuned() and not is_staged and _primitive() and trace(lambda: function(*arguments))
-    )
+    may_share = is_tuned() and not is_staged and _primitive() is not None
+    reference = trace(lambda: function(*arguments)) if may_share else None
     leaves, structure = jax.tree.flatten(arguments)
     arrays = [jnp.asarray(x) for x in leaves if eqx.is_array(x)]
     # A function may hide a traced value in a closure, which would then miss its batch.
