@@ -43,8 +43,13 @@ UNROLLED_STEPS = 8
 Entries = np.ndarray
 
 
-def scan_small_arrays(step: Callable, carry: Any, xs: Array) -> tuple[Any, Any]:
-    """`lax.scan`, for use under `vmap` on a GPU. It has no derivative."""
+def scan_small_arrays(
+    step: Callable, carry: Any, xs: Array, *, split: bool = True
+) -> tuple[Any, Any]:
+    """`lax.scan`, for use under `vmap` on a GPU. It has no derivative.
+
+    Unless the arrays are to be `split` into scalars, it only unrolls.
+    """
     if not (is_tuned() and eval_jaxpr):
         return lax.scan(step, carry, xs)
     leaves, structure = jax.tree.flatten(carry)
@@ -53,8 +58,9 @@ def scan_small_arrays(step: Callable, carry: Any, xs: Array) -> tuple[Any, Any]:
         return lax.scan(step, carry, xs)
     jaxpr, size = traced.jaxpr, len(leaves)
 
-    def scan(by_scalars: bool, xs: Array, *arrays: Any) -> list[Any]:
-        return _scan(jaxpr, arrays[size:], arrays[:size], xs, by_scalars)
+    def scan(on_gpu: bool, xs: Array, *arrays: Any) -> list[Any]:
+        unroll = UNROLLED_STEPS if on_gpu else 1
+        return _scan(jaxpr, arrays[size:], arrays[:size], xs, unroll, on_gpu and split)
 
     variants = functools.partial(scan, False), functools.partial(scan, True)
     results = with_gpu_lowering(*variants, xs, *leaves, *traced.consts)
@@ -63,7 +69,9 @@ def scan_small_arrays(step: Callable, carry: Any, xs: Array) -> tuple[Any, Any]:
     )
 
 
-def _scan(jaxpr: Any, constants: Sequence, carry: Sequence, xs: Array, by_scalars: bool) -> list:
+def _scan(
+    jaxpr: Any, constants: Sequence, carry: Sequence, xs: Array, unroll: int, by_scalars: bool
+) -> list:
     size = len(carry)
 
     def whole_step(carry: Sequence, x: Array) -> tuple[list, list]:
@@ -71,7 +79,7 @@ def _scan(jaxpr: Any, constants: Sequence, carry: Sequence, xs: Array, by_scalar
         return outputs[:size], outputs[size:]
 
     if not (by_scalars and all(_is_small(x.aval) for x in jaxpr.outvars)):
-        last, ys = lax.scan(whole_step, list(carry), xs, unroll=UNROLLED_STEPS if by_scalars else 1)
+        last, ys = lax.scan(whole_step, list(carry), xs, unroll=unroll)
         return [*last, *ys]
 
     def arrays(scalars: list[list]) -> list[Entries]:
@@ -83,7 +91,7 @@ def _scan(jaxpr: Any, constants: Sequence, carry: Sequence, xs: Array, by_scalar
         return [list(_split(x).flat) for x in outputs[:size]], list(ys)
 
     first = [list(_split(x).flat) for x in carry]
-    last, ys = lax.scan(scalar_step, first, xs, unroll=UNROLLED_STEPS)
+    last, ys = lax.scan(scalar_step, first, xs, unroll=unroll)
     return [*map(_joined, arrays(last)), *ys]
 
 

@@ -67,7 +67,8 @@ def play_in_chunks(
     chunks, left = divmod(rounds, length)
     if chunks:
         firsts = length * jnp.arange(chunks, dtype=jnp.int32)
-        carry, plays = lax.scan(functools.partial(step, scan_small_arrays, length), carry, firsts)
+        scan = functools.partial(scan_small_arrays, split=problem.player().by_scalars)
+        carry, plays = lax.scan(functools.partial(step, scan, length), carry, firsts)
         played.append(jax.tree.map(lambda x: lax.collapse(x, 0, 2), plays))
     if left:
         carry, plays = step(lax.scan, left, carry, jnp.int32(rounds - left))

@@ -43,6 +43,8 @@ class Player(abc.ABC):
 
     # Whether the methods take a vector of runs.
     takes_runs = True
+    # Whether a GPU should hold a few arms as scalars, with one thread for each run.
+    by_scalars = True
 
     def __init__(self, learner: Any, arms: int) -> None:
         self.learner, self.arms = learner, arms
@@ -179,6 +181,8 @@ class CountingInfPlayer(InfPlayer):
 
 class BaselinePlayer(Player):
     learner: Baseline
+    # Each arm has a long formula of its own, which would be compiled once for every arm.
+    by_scalars = False
 
     def needs(self, part: str) -> bool:
         return False

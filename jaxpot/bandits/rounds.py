@@ -85,7 +85,7 @@ class Game:
         if self.gaps is not None:
             regret = regret.add(regret_of_round(distribution, self.gaps, plays))
         runs = dataclasses.replace(runs, regret=regret, faults=faults)
-        if self.fixed_steps and arms <= UNROLL:
+        if self.fixed_steps and player.by_scalars and arms <= UNROLL:
             # A round is then two kernels: the update, and the normaliser with the next draw.
             # With more arms, every number stored for a run would cost a kernel of its own.
             kept: Any = distribution if self.gaps is None else ()

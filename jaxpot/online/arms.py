@@ -8,7 +8,12 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from jaxpot._backend.barriers import fusion_barrier
-from jaxpot._backend.first_axis import first_axis_index, reduce_first_axis, vectorised
+from jaxpot._backend.first_axis import (
+    first_axis_index,
+    reduce_first_axis,
+    tag_of_greatest,
+    vectorised,
+)
 from jaxpot._backend.short_axes import UNROLL
 from jaxpot.online import noise
 from jaxpot.simplex.draws import Words
@@ -34,8 +39,7 @@ def argmax_at_random(x: PerArm, seed: Words) -> Int[Array, "*runs"]:
     """The arm of the greatest entry. Among equal ones, it is the last in a random order."""
     # One word is enough, and saves hashing the other.
     seed = seed[0], seed[0]
-    ranks = noise.shuffled(first_axis_index(x.shape), seed)
-    last = greatest(jnp.where(x == greatest(x)[None], ranks, -(2**31)))
+    last = tag_of_greatest(x, lambda arm: noise.shuffled(arm, seed))
     # With a NaN there may be no greatest entry.
     return fusion_barrier(jnp.clip(noise.unshuffled(last[None], seed)[0], 0, len(x) - 1))
 
