@@ -11,7 +11,7 @@ from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from jaxpot._backend.barriers import fusion_barrier
 from jaxpot._errors import require_all
-from jaxpot.checks import count
+from jaxpot.checks import check_type, count
 from jaxpot.online import noise
 from jaxpot.online.arms import Mask, PerArm, argmax_at_random, indicator
 from jaxpot.online.inputs import SEVERAL_RUNS, checked_mask, checked_outcome
@@ -130,8 +130,7 @@ def available(scores: PerArm, where: Mask | None) -> PerArm:
 
 
 def _arms(state: Tally) -> int:
-    if not isinstance(state, Tally):
-        raise ValueError(f"`state` must come from this learner, not be a {type(state).__name__}.")
+    check_type(state, Tally, "a `state` from this learner")
     if state.pulls.ndim != 1:
         raise ValueError(SEVERAL_RUNS)
     return len(state.pulls)

@@ -318,5 +318,5 @@ def test_bad_input(name):
         with pytest.raises(ValueError, match="no available arm"):
             call(nothing)
         assert not (jax.jit(call)(nothing) >= 0).any()
-    with pytest.raises(ValueError, match="must come from this learner"):
+    with pytest.raises(TypeError, match="a `state` from this learner, not a LearnerState"):
         learner.sample(bandits.exp3().init(4), KEY)
