@@ -12,8 +12,7 @@ from jaxpot._errors import is_traced, require, require_all
 from jaxpot.bandits.environments import Environment
 from jaxpot.checks import count
 from jaxpot.online import noise
-from jaxpot.online.contextual import as_vector
-from jaxpot.online.inputs import as_floats
+from jaxpot.online.contextual import as_vector, checked_floats
 
 
 @final
@@ -24,7 +23,7 @@ class Classification(Environment):
     has loss 0, so the regret is the expected number of mistakes.
 
     Args:
-        features: the contexts, of shape (examples, ...).
+        features: the contexts, of shape (examples, ...). They are converted to floats.
         labels: their classes, numbered from 0, of shape (examples,).
         arms: the number of classes; by default one more than the greatest label.
 
@@ -37,7 +36,7 @@ class Classification(Environment):
     arms: int = eqx.field(static=True)
 
     def __init__(self, features: ArrayLike, labels: ArrayLike, *, arms: int | None = None) -> None:
-        features = as_floats(features)
+        features = checked_floats(features, "features")
         classes: Any = jnp.asarray(labels) if is_traced(labels) else np.asarray(labels)
         if features.ndim < 2 or features.size == 0 or classes.shape != features.shape[:1]:
             raise ValueError(
@@ -102,13 +101,13 @@ class Linear(Environment):
     std: Float[Array, " arms"]
 
     def __init__(self, weights: ArrayLike, *, bias: ArrayLike = 0.0, std: ArrayLike = 0.1) -> None:
-        weights = as_floats(weights)
+        weights = checked_floats(weights, "weights")
         if weights.ndim != 2 or weights.size == 0:
             raise ValueError(f"`weights` must have shape (arms, features), not {weights.shape}.")
-        std = as_floats(std)
+        std = checked_floats(std, "std")
         std = require(std, ~(std < 0).any(), "`std` must be at least 0.")
         self.weights = _finite(weights, "weights", weights.shape)
-        self.bias = _finite(as_floats(bias), "bias", weights.shape[:1])
+        self.bias = _finite(checked_floats(bias, "bias"), "bias", weights.shape[:1])
         self.std = _finite(std, "std", weights.shape[:1])
 
     @property

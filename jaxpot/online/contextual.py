@@ -1,7 +1,8 @@
 """What the learners that read a context share: their state, and the checks of their input."""
 
 import abc
-from numbers import Number
+import contextlib
+from numbers import Number, Real
 from typing import Any
 
 import equinox as eqx
@@ -11,11 +12,11 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxpot._errors import Requirement, is_traced, require, require_all
-from jaxpot.checks import check_type, count
+from jaxpot.checks import WrongType, check_type, count
 from jaxpot.online.arms import Mask, PerArm
 from jaxpot.online.inputs import SEVERAL_RUNS, as_floats, checked_mask, checked_outcome
 from jaxpot.online.interface import Learner
-from jaxpot.printing import Brief
+from jaxpot.printing import Brief, brief
 
 _NO_CONTEXT = (
     "This learner needs a context. Pass `context=`, or simulate it in an environment that shows "
@@ -118,10 +119,12 @@ def checked_context(context: Any) -> tuple[Any, list[Requirement]]:
         return isinstance(x, list) and all(isinstance(y, Number) for y in jax.tree.leaves(x))
 
     def as_array(x: Any) -> Any:
-        x = x if isinstance(x, jax.Array) else np.asarray(x)
-        if not (jnp.issubdtype(x.dtype, jnp.number) or x.dtype == bool):
-            raise ValueError(f"A context must hold numbers, not {x.dtype}.")
-        return as_floats(x) if x.dtype == np.float64 else x
+        x = x if isinstance(x, jax.Array) else _real_array(x, "A context")
+        if jnp.iscomplexobj(x):
+            raise WrongType("A context must hold real numbers.")
+        # JAX would wrap a large integer around, such as a time in milliseconds.
+        large = isinstance(x, np.ndarray) and x.dtype.kind in "iu" and (abs(x / 2**31) >= 1).any()
+        return as_floats(x) if x.dtype == np.float64 or large else x
 
     if context is None:
         raise ValueError(_NO_CONTEXT)
@@ -131,7 +134,26 @@ def checked_context(context: Any) -> tuple[Any, list[Requirement]]:
     return context, [((abs(x) < np.inf).all(), message) for x in floats]
 
 
+def checked_floats(value: Any, name: str) -> Array:
+    """`as_floats`, with an error that names the argument."""
+    plain = not is_traced(value) and not isinstance(value, jax.Array)
+    return as_floats(_real_array(value, f"`{name}`") if plain else value)
+
+
+def _real_array(value: Any, name: str) -> Any:
+    """A NumPy array of real numbers. A table of mixed columns arrives as an array of objects."""
+    with contextlib.suppress(TypeError, ValueError):
+        array = np.asarray(value)
+        if array.dtype == object and all(isinstance(x, Real | np.bool_) for x in array.flat):
+            return array.astype(float)
+        if array.dtype.kind in "biu" or jnp.issubdtype(array.dtype, jnp.floating):
+            return array
+    raise WrongType(f"{name} must hold real numbers in a dense array, not {brief(value)}.")
+
+
 def as_vector(context: Any, features: int) -> Float[Array, " features"]:
+    if isinstance(context, tuple | list) and all(getattr(x, "shape", 0) == () for x in context):
+        context = jnp.array([x.astype(float) for x in context])
     if not eqx.is_array(context) or context.shape != (features,):
         raise ValueError(
             f"The context must be one array of shape ({features},), as `features` says, not "

@@ -18,8 +18,8 @@ from jaxpot.online.contextual import (
     arms_of,
     check_fit,
     checked_context,
+    checked_floats,
 )
-from jaxpot.online.inputs import as_floats
 from jaxpot.online.regressors import GradientDescent, LeastMeanSquares, Regressor, Ridge
 from jaxpot.printing import brief
 from jaxpot.simplex import LogBarrier, Potential
@@ -94,6 +94,8 @@ class SquareCB(RegressionLearner):
         if not callable(self.gamma):
             return self.gamma
         gamma = jnp.asarray(self.gamma(state.updates), float)
+        if gamma.ndim:
+            raise ValueError(f"`gamma` must return one number, not shape {gamma.shape}.")
         return jnp.where(gamma >= 0, gamma, jnp.nan)
 
 
@@ -169,7 +171,8 @@ def square_cb(
             The default, $10 \sqrt{K t}$ for $K$ arms in round $t$, suits losses of about unit size.
 
     >>> learner = jp.bandits.square_cb(features=2, gamma=3.0)
-    >>> state = learner.update(learner.init(arms=2), arm=1, loss=1.0, context=[0.5, 2.0])
+    >>> state = learner.update(learner.init(arms=2), arm=0, loss=0.0, context=[0.5, 2.0])
+    >>> state = learner.update(state, arm=1, loss=1.0, context=[0.5, 2.0])
     >>> print(f"{learner.probabilities(state, context=[0.5, 2.0])[1]:.4f}")
     0.2324
     """
@@ -186,7 +189,8 @@ def greedy(*, features: int | None = None, model: Any = None, optimizer: Any = N
     The arguments are those of `square_cb`.
 
     >>> learner = jp.bandits.greedy(features=2)
-    >>> state = learner.update(learner.init(arms=3), arm=1, loss=1.0, context=[0.5, 2.0])
+    >>> state = learner.update(learner.init(arms=3), arm=0, loss=0.0, context=[0.5, 2.0])
+    >>> state = learner.update(state, arm=1, loss=1.0, context=[0.5, 2.0])
     >>> print(learner.probabilities(state, context=[0.5, 2.0]))
     [0.5 0.  0.5]
     """
@@ -215,7 +219,7 @@ def lin_ucb(*, features: int, alpha: ArrayLike = 1.0, regularization: ArrayLike 
 
 
 def _size(value: ArrayLike, name: str) -> Array:
-    size = as_floats(value)
+    size = checked_floats(value, name)
     valid = size.ndim == 0 and (size >= 0) & (size < jnp.inf)
     return require(size, valid, f"`{name}` must be one finite number, at least 0.")
 

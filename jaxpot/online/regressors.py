@@ -15,7 +15,9 @@ from jaxpot.online.contextual import ContextualState, applied, as_vector
 from jaxpot.printing import Brief
 
 # After this many losses of an arm, the steps of its linear model start to shrink.
-_FULL_STEPS = 30
+_FULL_STEPS = 20
+# A feature counts towards its statistics as if it lay within this many scales of its centre.
+_CLIP = 4
 
 
 class Regressor(Brief):
@@ -34,56 +36,81 @@ class Regressor(Brief):
         """The fit after one more loss."""
 
 
+class Standardizer(NamedTuple):
+    """Each feature's running centre and scale, which an outlier hardly moves.
+
+    The scale is the mean distance from the centre over the rounds in which the feature changed. Over
+    all rounds it would be tiny for a rare feature, which would then drown the others.
+    """
+
+    centre: Float[Array, " features"]
+    scale: Float[Array, " features"]
+    changes: Float[Array, " features"]
+    previous: Float[Array, " features"]
+
+    def after(self, x: Float[Array, " features"], seen: Int[Array, ""]) -> "Standardizer":
+        """The statistics with `x` among them, when they hold `seen` contexts."""
+        # The n-th term of a mean has weight n, so that an outlier at the start is soon forgotten.
+        limit = jnp.where(self.scale > 0, _CLIP * self.scale, jnp.inf)
+        deviation = jnp.clip(x - self.centre, -limit, limit)
+        centre = self.centre + deviation * (2 / (seen.astype(float) + 2))
+        changed = (seen > 0) & ((x != self.previous) | (abs(deviation) == limit))
+        weight = jnp.where(changed, 2 / (self.changes + 2), 0)
+        scale = self.scale + weight * (abs(deviation) - self.scale)
+        return Standardizer(centre, scale, self.changes + changed.astype(float), x)
+
+    def __call__(self, x: Float[Array, " features"]) -> Float[Array, " features"]:
+        return (x - self.centre) / jnp.where(self.scale > 0, self.scale, 1)
+
+
 class LinearFit(NamedTuple):
-    """A linear model of (context - centre) / radius for each arm, and its number of losses."""
+    """Each arm's linear model of the standardised context, and its number of losses."""
 
     weights: Float[Array, "arms features"]
     bias: Float[Array, " arms"]
     pulls: Int[Array, " arms"]
-    centre: Float[Array, " features"]
-    radius: Float[Array, " features"]
+    least_loss: Float[Array, ""]
+    standardizer: Standardizer
 
 
 @final
 class LeastMeanSquares(Regressor):
     """A linear model, trained by normalised least mean squares. It has no rate to tune.
 
-    Each feature is centred on its running mean and divided by its greatest distance from that, so
-    its unit and origin do not matter. A step then removes a set share of the error.
+    Features are standardised, so their units and origins do not matter. A step then removes a set
+    share of the error. An untried arm is expected to have the least loss seen so far, so the origin
+    of the losses does not matter either.
     """
 
     features: int = eqx.field(static=True)
 
     def init(self, arms: int) -> LinearFit:
         weights, pulls = jnp.zeros((arms, self.features)), jnp.zeros(arms, jnp.int32)
-        centre, radius = jnp.zeros(self.features), jnp.zeros(self.features)
-        return LinearFit(weights, jnp.zeros(arms), pulls, centre, radius)
+        standardizer = Standardizer(*(jnp.zeros(self.features) for _ in Standardizer._fields))
+        return LinearFit(weights, jnp.zeros(arms), pulls, jnp.zeros(()), standardizer)
 
     def predict(self, state: ContextualState, context: Any) -> PerArm:
-        fit, scaled = self._rescaled(state, context)
-        return row_dots(fit.weights, scaled) + fit.bias
+        _, scaled = self._standardized(state, context)
+        return row_dots(state.fit.weights, scaled) + state.fit.bias
 
     def update(self, state: ContextualState, arm: Array, loss: Array, context: Any) -> LinearFit:
-        fit, scaled = self._rescaled(state, context)
-        played = jnp.arange(state.arms, dtype=arm.dtype) == arm
-        share = jax.lax.rsqrt(1 + fit.pulls.astype(float) / _FULL_STEPS)
+        fit, (standardizer, scaled) = state.fit, self._standardized(state, context)
+        played, pulls = jnp.arange(state.arms, dtype=arm.dtype) == arm, fit.pulls.astype(float)
+        # The least loss counts as one more loss of every arm.
+        least = jnp.where(state.updates > 0, jnp.minimum(fit.least_loss, loss), loss)
+        shift = (least - fit.least_loss) / (1 + pulls)
         # The square of a constant feature. It grows with the others, or the bias would lag.
-        constant = self.features**0.5 / 4
-        errors = (loss - self.predict(state, context)) * played.astype(float)
+        constant = self.features**0.5
+        errors = (loss - (self.predict(state, context) + shift)) * played.astype(float)
+        share = jax.lax.rsqrt(1 + pulls / _FULL_STEPS)
         steps = share * errors / (row_dots(scaled, scaled) + constant)
-        return fit._replace(
-            weights=fit.weights + jnp.outer(steps, scaled),
-            bias=fit.bias + steps * constant,
-            pulls=fit.pulls + played.astype(jnp.int32),
-        )
+        weights, bias = fit.weights + jnp.outer(steps, scaled), fit.bias + shift + steps * constant
+        return LinearFit(weights, bias, fit.pulls + played.astype(jnp.int32), least, standardizer)
 
-    def _rescaled(self, state: ContextualState, context: Any) -> tuple[LinearFit, Array]:
-        """The fit with this context among its statistics, and the context within [-1, 1]."""
-        fit, x = state.fit, as_vector(context, self.features)
-        centre = fit.centre + (x - fit.centre) / (state.updates + 1).astype(float)
-        radius = jnp.maximum(fit.radius, abs(x - centre))
-        scaled = (x - centre) / jnp.where(radius > 0, radius, 1)
-        return fit._replace(centre=centre, radius=radius), scaled
+    def _standardized(self, state: ContextualState, context: Any) -> tuple[Standardizer, Array]:
+        x = as_vector(context, self.features)
+        standardizer = state.fit.standardizer.after(x, state.updates)
+        return standardizer, standardizer(x)
 
 
 class ModelFit(NamedTuple):

@@ -1,5 +1,7 @@
 """The contextual learners and environments, against NumPy in float64."""
 
+import itertools
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -8,6 +10,7 @@ import optax
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.optimize import brentq
+from scipy.sparse import csr_array
 from scipy.special import softmax
 
 import jaxpot as jp
@@ -43,14 +46,27 @@ def on_least(losses):
     return tied / tied.sum()
 
 
+def recent_mean(terms):
+    return np.average(terms, weights=np.arange(1, len(terms) + 1)) if len(terms) else 0
+
+
+def standardized(column):
+    clipped, distances = [column[0]], []
+    for previous, x in itertools.pairwise(column):
+        centre, limit = recent_mean(clipped), 4 * recent_mean(distances) or np.inf
+        clipped.append(np.clip(x, centre - limit, centre + limit))
+        if x != previous or clipped[-1] != x:
+            distances.append(abs(clipped[-1] - centre))
+    return (column[-1] - recent_mean(clipped)) / (recent_mean(distances) or 1)
+
+
 class LinearSquareCB:
     def __init__(self):
-        self.seen, self.arms, self.weights = [], [], np.zeros((ARMS, FEATURES + 1))
+        self.seen, self.losses, self.pulls = [], [], np.zeros(ARMS)
+        self.weights, self.constant = np.zeros((ARMS, FEATURES + 1)), FEATURES**0.25
 
     def inputs(self, x):
-        seen = np.array([*self.seen, x])
-        deviations = seen - seen.cumsum(0) / np.arange(1, len(seen) + 1)[:, None]
-        return np.append(deviations[-1] / (abs(deviations).max(0) + 1e-300), FEATURES**0.25 / 2)
+        return np.array([*map(standardized, np.array([*self.seen, x]).T), self.constant])
 
     def link(self, losses):
         return log_barrier(10 * np.sqrt(ARMS * (len(self.seen) + 1)) * losses)
@@ -59,10 +75,13 @@ class LinearSquareCB:
         return self.link(self.weights[where] @ self.inputs(x))
 
     def update(self, x, where, arm, loss, probability):
-        z, share = self.inputs(x), (1 + self.arms.count(arm) / 30) ** -0.5
+        fall = min([*self.losses, loss]) - min(self.losses, default=0)
+        self.weights[:, -1] += fall / (1 + self.pulls) / self.constant
+        z, share = self.inputs(x), (1 + self.pulls[arm] / 20) ** -0.5
         self.weights[arm] += share * (loss - self.weights[arm] @ z) * z / (z @ z)
         self.seen.append(x)
-        self.arms.append(arm)
+        self.losses.append(loss)
+        self.pulls[arm] += 1
 
 
 class LinearGreedy(LinearSquareCB):
@@ -229,13 +248,40 @@ def test_ridge_regression_stays_accurate(units, origin, penalty):
         assert_allclose(width, np.sqrt(row @ inverse @ row), 2e-5)
 
 
-def test_the_linear_model_finds_the_means_in_any_units():
+@pytest.mark.parametrize(
+    "flaw", ["none", "outliers", "an outlier first", "a rare feature", "a jump", "large losses"]
+)
+def test_the_linear_model_finds_the_means_in_any_units(flaw):
     rng = np.random.default_rng(3)
-    plain = rng.normal(size=(20_000, 3)) * [1, 1, 0]
-    means = plain @ [0.3, -0.2, 0] + 0.5
+    plain = rng.normal(size=(5000, 3)) * [1, 1, 0]
+    means = plain @ [0.3, -0.2, 0] + (-1000 if flaw == "large losses" else 0.5)
+    if flaw == "outliers":
+        plain[100::200] += 1e4
+    elif flaw == "an outlier first":
+        plain[0] += 1e4
+    elif flaw == "a rare feature":
+        plain[100::500, 2] = 1
+    elif flaw == "a jump":
+        plain[3:, 2], plain[6:, 2] = 1e-4, 1e3
     x, learner = (plain + 50) * [1e-8, 1e8, 1], greedy(features=3)
-    state = trained(learner, x, rng.normal(means, 0.1))
-    assert_allclose([learner.predict(state, row)[0] for row in x[:10]], means[:10], atol=0.05)
+    state = trained(learner, x, rng.normal(means, 0.03))
+    assert_allclose([learner.predict(state, row)[0] for row in x[-10:]], means[-10:], atol=0.05)
+
+
+def test_the_origin_of_the_losses_does_not_change_the_play():
+    def chances_after(origin):
+        state = SQUARE_CB.init(ARMS)
+        for t, x in enumerate(EXAMPLES):
+            state = SQUARE_CB.update(state, t % 2, origin + np.sin(t), context=x)
+        return SQUARE_CB.probabilities(state, context=X)
+
+    assert_allclose(chances_after(-5), chances_after(0), 1e-3)
+
+
+def test_a_context_may_be_a_tuple_or_hold_large_integers():
+    learner = lin_ucb(features=2)
+    state = learner.update(learner.init(1), 0, 1.0, context=[2**32 + 1, 0])
+    assert learner.predict(state, (2.0**31, 0)) == pytest.approx(0.5)
 
 
 def test_a_model_may_take_a_pytree_and_have_dropout_and_an_optimiser_that_reads_the_loss():
@@ -307,6 +353,7 @@ BAD_INPUT = [
     (lambda: square_cb(model=MODEL), "both a `model` and an `optimizer`"),
     (lambda: square_cb(model=MODEL, optimizer=optax.adam), "`optimizer` must be"),
     (lambda: square_cb(features=2, gamma=-1), "`gamma` must be"),
+    (lambda: chances(square_cb(features=FEATURES, gamma=lambda t: X[:3])), "return one number"),
     (lambda: lin_ucb(features=2, regularization=0), "above 0"),
     (lambda: exp4(advice, experts=2, forecaster=bandits.exp3()), "full information"),
     (lambda: exp4(advice, experts=2, forecaster=SPARSE).init(2), "`floor` or a `mix`"),
@@ -337,6 +384,22 @@ BAD_INPUT = [
 @pytest.mark.parametrize(("call", "message"), BAD_INPUT)
 def test_bad_input_names_its_cause(call, message):
     with pytest.raises(ValueError, match=message):
+        call()
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: square_cb(features=2, gamma="high"), "`gamma` must hold real"),
+        (lambda: lin_ucb(features=2, alpha=None), "`alpha` must hold real"),
+        (lambda: Classification(csr_array(EXAMPLES), LABELS), "`features` .* dense"),
+        (lambda: Linear([[1.0], [1.0, 2.0]]), "`weights` must hold real"),
+        (lambda: chances(GREEDY, "text"), "context must hold real"),
+        (lambda: chances(GREEDY, jnp.asarray(X * 1j)), "context must hold real"),
+    ],
+)
+def test_a_wrong_type_is_named(call, message):
+    with pytest.raises(TypeError, match=message):
         call()
 
 
