@@ -39,8 +39,8 @@ class Regressor(Brief):
 class Standardizer(NamedTuple):
     """Each feature's running centre and scale, which an outlier hardly moves.
 
-    The scale is the mean distance from the centre over the rounds in which the feature changed. Over
-    all rounds it would be tiny for a rare feature, which would then drown the others.
+    The scale is the mean distance from the centre over the rounds in which the feature changed.
+    Over all rounds it would be tiny for a rare feature, which would then drown the others.
     """
 
     centre: Float[Array, " features"]
