@@ -138,4 +138,4 @@ def verdict(row):
 
 def is_against_peer(row):
     """Whether the other side is another library on the same job, and no yardstick like softmax."""
-    return row.get("peer", "").startswith((*LIBRARIES, "pyGMs", "vmap of scan"))
+    return row.get("peer", "").startswith((*LIBRARIES, "pyGMs", "Vowpal", "vmap of scan"))
