@@ -42,28 +42,32 @@ def reduce_first_axis(x: Array, how: Literal["sum", "max", "min"]) -> Array:
     return by_platform(x, cpu=written_out, plain=_PLAIN[how])
 
 
-def tag_of_greatest(x: Array, tag: Callable[[Array], Array]) -> Array:
-    """The greatest int32 `tag(index)` among the places along axis 0 where `x` is greatest."""
-    lowest = jnp.array(-jnp.inf, x.dtype), jnp.int32(-(2**31))
+def argmax_first_axis(
+    x: Array, rank: Callable[[Array], Array], unrank: Callable[[Array], Array]
+) -> Array:
+    """Where `x` is greatest along axis 0. With a NaN in `x`, it is any place.
+
+    A tie goes to the greatest `rank(index)`, a permutation of int32 whose inverse is `unrank`.
+    """
+    lowest = jnp.array(-jnp.inf, x.dtype), jnp.int32(-(2**31)), jnp.int32(0)
 
     def in_two_passes(x: Array) -> Array:
         at_top = x == reduce_first_axis(x, "max")[None]
-        tags = jnp.where(at_top, tag(first_axis_index(x.shape)), lowest[1])
-        return reduce_first_axis(tags, "max")
+        ranks = jnp.where(at_top, rank(first_axis_index(x.shape)), lowest[1])
+        return jnp.clip(unrank(reduce_first_axis(ranks, "max")[None])[0], 0, len(x) - 1)
 
     # On a GPU each pass would be a kernel, and might round its own copy of `x` differently.
     def in_one_pass(x: Array) -> Array:
-        if not is_short(len(x)):
-            return lax.reduce((x, tag(first_axis_index(x.shape))), lowest, _greater_pair, (0,))[1]
-        tags = (tag(jnp.full((1, *x.shape[1:]), i, jnp.int32))[0] for i in range(len(x)))
-        return pairwise(_greater_pair, list(zip(x, tags, strict=True)))[1]
+        index = first_axis_index(x.shape)
+        return lax.reduce((x, rank(index), index), lowest, _greater_entry, (0,))[2]
 
     return by_platform(x, cpu=in_two_passes, plain=in_one_pass)
 
 
-def _greater_pair(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
+def _greater_entry(a: tuple[Array, ...], b: tuple[Array, ...]) -> tuple[Array, ...]:
+    """The (value, rank, index) with the greater value, or else the greater rank."""
     is_first = (a[0] > b[0]) | ((a[0] == b[0]) & (a[1] > b[1]))
-    return jnp.where(is_first, a[0], b[0]), jnp.where(is_first, a[1], b[1])
+    return tuple(jnp.where(is_first, *pair) for pair in zip(a, b, strict=True))
 
 
 def block_count(length: int) -> int:

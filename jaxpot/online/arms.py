@@ -9,9 +9,9 @@ from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from jaxpot._backend.barriers import fusion_barrier
 from jaxpot._backend.first_axis import (
+    argmax_first_axis,
     first_axis_index,
     reduce_first_axis,
-    tag_of_greatest,
     vectorised,
 )
 from jaxpot._backend.short_axes import UNROLL
@@ -39,9 +39,8 @@ def argmax_at_random(x: PerArm, seed: Words) -> Int[Array, "*runs"]:
     """The arm of the greatest entry. Among equal ones, it is the last in a random order."""
     # One word is enough, and saves hashing the other.
     seed = seed[0], seed[0]
-    last = tag_of_greatest(x, lambda arm: noise.shuffled(arm, seed))
-    # With a NaN there may be no greatest entry.
-    return fusion_barrier(jnp.clip(noise.unshuffled(last[None], seed)[0], 0, len(x) - 1))
+    rank, unrank = (functools.partial(f, seed=seed) for f in (noise.shuffled, noise.unshuffled))
+    return fusion_barrier(argmax_first_axis(x, rank, unrank))
 
 
 def indicator(played: Int[Array, "plays *runs"], arms: int) -> Mask:

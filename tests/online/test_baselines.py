@@ -8,7 +8,8 @@ import pytest
 from scipy import integrate, optimize, special, stats
 
 from jaxpot import bandits
-from jaxpot.online import beta
+from jaxpot.online import beta, noise
+from jaxpot.online.arms import argmax_at_random
 from jaxpot.online.baselines import Tally
 from jaxpot.online.confidence import kl_bound
 
@@ -151,6 +152,20 @@ def test_unplayed_arms_come_first_and_ties_are_uniform(name):
             LEARNERS[name].probabilities(state, where=mask), tied / tied.sum()
         )
         assert_drawn_from(frequencies(LEARNERS[name], state, mask), tied / tied.sum())
+
+
+@pytest.mark.parametrize("plain", ["0", "1"])
+@pytest.mark.parametrize("arms", [3, 50])
+def test_every_platform_picks_the_same_arm(arms, plain, monkeypatch):
+    monkeypatch.setenv("JAXPOT_PLAIN", plain)
+    rng = np.random.default_rng(0)
+    scores = rng.choice([-np.inf, -1.0, 2.0, np.inf], (arms, 200), p=[0.5, 0.3, 0.15, 0.05])
+    scores[:, 0], scores[1, 1] = np.nan, np.nan
+    seed = (rng.integers(2**32, size=200, dtype=np.uint32),) * 2
+    ranks = noise.shuffled(np.arange(arms, dtype=np.int32)[:, None], seed)
+    picked = jax.jit(lambda x: argmax_at_random(x, seed))(scores)
+    np.testing.assert_array_equal(picked[2:], np.lexsort((ranks, scores), axis=0)[-1, 2:])
+    assert set(picked[:2].tolist()) <= set(range(arms))
 
 
 @pytest.mark.oracle
