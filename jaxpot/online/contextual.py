@@ -3,7 +3,7 @@
 import abc
 import contextlib
 from numbers import Number, Real
-from typing import Any
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
@@ -45,7 +45,7 @@ class ContextualLearner(Learner):
     """A learner that plays one arm, after it has seen a context."""
 
     # Why its probabilities or its state may stop being finite.
-    _not_finite: eqx.AbstractClassVar[str]
+    _not_finite: ClassVar[str]
 
     def init(self, arms: int, horizon: int | None = None) -> ContextualState:
         """The state before the first round."""
@@ -108,6 +108,7 @@ class ContextualLearner(Learner):
         context: Any,
         probability: Float[Array, ""] | None,
         where: Mask | None,
+        /,
     ) -> Any:
         """The `fit` after one more loss. A loss of NaN must leave a NaN in it."""
 
@@ -152,7 +153,7 @@ def _real_array(value: Any, name: str) -> Any:
 
 
 def as_vector(context: Any, features: int) -> Float[Array, " features"]:
-    if isinstance(context, tuple | list) and all(getattr(x, "shape", 0) == () for x in context):
+    if type(context) in (tuple, list) and all(getattr(x, "shape", None) == () for x in context):
         context = jnp.array([x.astype(float) for x in context])
     if not eqx.is_array(context) or context.shape != (features,):
         raise ValueError(

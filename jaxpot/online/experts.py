@@ -33,7 +33,7 @@ class Exp4(ContextualLearner):
         "Each row of what `advice` returns must be a distribution on the arms, with no NaN or "
         "negative entry and a sum of 1, and an arm that was played must have had a chance."
     )
-    advice: Callable[[Any], Array]
+    advice: Callable[[Any], ArrayLike]
     experts: int = eqx.field(static=True)
     forecaster: INF | None
 

@@ -114,7 +114,7 @@ class LinUCB(RegressionLearner):
     """What `lin_ucb` returns."""
 
     _not_finite: ClassVar[str] = "The ridge regression overflowed. Scale the contexts down."
-    regressor: Ridge
+    regressor: Ridge  # pyright: ignore[reportIncompatibleVariableOverride]
     alpha: Array
 
     def _distribution(self, state: ContextualState, context: Any, where: Mask | None) -> PerArm:
