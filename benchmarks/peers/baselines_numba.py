@@ -40,18 +40,26 @@ def _start(given, run):
 
 @parallel
 def ucb(given, rounds, runs):
+    """For at most 1024 arms."""
     regret, arms = np.zeros(runs), len(given)
     widths = np.sqrt(2 * np.log(np.arange(1, rounds + 1)))
     for run in numba.prange(runs):
         pulls, wins, mean, root = np.zeros(arms), np.zeros(arms), np.zeros(arms), np.zeros(arms)
         (state, means, gaps), paid = _start(given, run), 0.0
         for t in range(rounds):
-            arm, best = t, -1.0
-            if t >= arms:
+            arm, best, width = t, 0, widths[t]
+            if t >= arms > 16:
+                # With the arm in the last 10 bits of its bound, this loop uses vector instructions.
                 for i in range(arms):
-                    bound = mean[i] + widths[t] * root[i]
-                    if bound > best:
-                        arm, best = i, bound
+                    bits = np.float64(mean[i] + width * root[i]).view(np.int64)
+                    best = max(best, bits & ~1023 | i)
+                arm = best & 1023
+            elif t >= arms:
+                highest = -1.0
+                for i in range(arms):
+                    bound = mean[i] + width * root[i]
+                    if bound > highest:
+                        arm, highest = i, bound
             paid += gaps[arm]
             pulls[arm] += 1
             wins[arm] += _uniform(state) >= means[arm]

@@ -184,6 +184,10 @@ class BaselinePlayer(Player):
     # Each arm has a long formula of its own, which would be compiled once for every arm.
     by_scalars = False
 
+    def __init__(self, learner: Baseline, arms: int, coins: bool) -> None:
+        super().__init__(learner, arms)
+        self.coins = coins
+
     def needs(self, part: str) -> bool:
         return False
 
@@ -196,8 +200,8 @@ class BaselinePlayer(Player):
     def learn(
         self, belief: Any, updates: Array, feedback: Feedback, losses: PerArm | None, seed: Words
     ) -> Any:
-        played = indicator(feedback.arms, self.arms)
-        return self.learner._advance(belief, played, self._losses_by_arm(feedback, losses), seed)
+        played, seen = indicator(feedback.arms, self.arms), self._losses_by_arm(feedback, losses)
+        return self.learner._advance(belief, played, seen, seed, coins=self.coins)
 
     def faults_at_end(self, state: Any) -> Faults:
         return unless(state.fault == 0, NOT_FINITE)
@@ -271,8 +275,11 @@ def _type_of(x: Any) -> str:
 
 
 def player_for(
-    learner: Learner, arms: int, horizon: Any, drawn_delays: bool, **options: bool
+    learner: Learner, arms: int, horizon: Any, drawn_delays: bool, coins: bool, **options: bool
 ) -> Player:
+    """The learner's player. With `coins`, every loss that it is given is 0 or 1."""
     if isinstance(learner, INF):
         return (CountingInfPlayer if drawn_delays else InfPlayer)(learner, arms, horizon, **options)
-    return (BaselinePlayer if isinstance(learner, Baseline) else PublicPlayer)(learner, arms)
+    if isinstance(learner, Baseline):
+        return BaselinePlayer(learner, arms, coins)
+    return PublicPlayer(learner, arms)

@@ -7,7 +7,7 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxpot.bandits.environments import Environment, Instances
+from jaxpot.bandits.environments import Environment, Instances, tosses_coins
 from jaxpot.bandits.faults import Faults
 from jaxpot.bandits.feedback import Queue
 from jaxpot.bandits.players import Player, player_for
@@ -44,7 +44,9 @@ class Problem(NamedTuple):
 
     def player(self, **options: bool) -> Player:
         arms, drawn = self.environment.arms, self.rules.drawn_delays
-        return player_for(self.learner, arms, self.horizon, drawn, **options)
+        # After resuming, a late loss may be another environment's.
+        coins = tosses_coins(self.environment) and not self.rules.delay
+        return player_for(self.learner, arms, self.horizon, drawn, coins, **options)
 
     @property
     def takes_runs(self) -> bool:

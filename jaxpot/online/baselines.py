@@ -114,13 +114,19 @@ class Baseline(Learner):
         """What a loss adds to the tally."""
         return losses
 
-    def _advance(self, state: Tally, played: Mask, losses: PerArm, seed: Words) -> Tally:
+    def _advance(
+        self, state: Tally, played: Mask, losses: PerArm, seed: Words, *, coins: bool = False
+    ) -> Tally:
+        """The losses of `coins` are 0 or 1, which saves a pass over the fractions."""
+        pulls = jnp.where(played, state.pulls + 1, state.pulls)
+        if coins:
+            whole = jnp.where(played, state.whole + losses.astype(jnp.int32), state.whole)
+            return Tally(state.updates + 1, pulls, whole, state.fraction, state.fault)
         units = (self._counted(losses, seed) * _UNITS + 0.5).astype(jnp.int32)
         units = jnp.where(played, units, 0)
         # The carry is read off the new fraction, so that both can be updated in place.
         fraction = fusion_barrier((state.fraction + units) & (_UNITS - 1))
         whole = jnp.where(fraction < units, state.whole + 1, state.whole)
-        pulls = jnp.where(played, state.pulls + 1, state.pulls)
         return Tally(state.updates + 1, pulls, whole, fraction, state.fault)
 
 

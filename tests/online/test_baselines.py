@@ -143,6 +143,15 @@ def test_tally_keeps_small_parts_of_large_sums():
     assert state.whole[0] == 10**9 + 2 and state.updates == 10**9 + 8
 
 
+@pytest.mark.usefixtures("quick_compilation")
+@pytest.mark.parametrize("delay", [0, 3])
+def test_fractional_losses_survive_resuming_on_coins(delay):
+    learner, quarters = LEARNERS["ucb"], bandits.Replay(np.full((7, 2), 0.25))
+    first = bandits.simulate(learner, quarters, 7, key=KEY, delay=delay)
+    more = bandits.simulate(learner, bandits.Bernoulli([1, 1]), 10, state=first.state, delay=delay)
+    assert more.state.learner.losses().sum() == 7 * 0.25 + 10 - delay
+
+
 @pytest.mark.parametrize("name", ["ucb", "kl_ucb"])
 def test_unplayed_arms_come_first_and_ties_are_uniform(name):
     played = np.arange(20) % 3 == 0
