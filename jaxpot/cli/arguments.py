@@ -96,7 +96,7 @@ def _parser() -> _Parser:
         type=_positive,
         default=2000,
         metavar="N",
-        help="the most sweeps of the diffusion (default: %(default)s)",
+        help="the most sweeps of belief propagation (default: %(default)s)",
     )
     return parser
 

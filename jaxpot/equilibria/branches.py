@@ -59,12 +59,12 @@ class Equilibrium:
 
     @functools.cached_property
     def stability(self) -> Stability:
-        """The rightmost eigenvalue of the diffusion, under the default flux."""
+        """The rightmost eigenvalue of the linearised update, under the default flux."""
         return stability(self._root.system.graph, self.solution)
 
     @property
     def stable(self) -> bool:
-        """Whether the default diffusion returns to it."""
+        """Whether belief propagation returns to it."""
         return self.stability.stable
 
     @property
@@ -150,12 +150,12 @@ class Branch:
 
     @property
     def growth(self) -> Float[np.ndarray, " point"]:
-        """The largest real part of an eigenvalue of the linearised diffusion."""
+        """The largest real part of an eigenvalue of the linearised update."""
         return self._each("stability.growth")
 
     @property
     def stable(self) -> Bool[np.ndarray, " point"]:
-        """Whether the default diffusion returns to each point."""
+        """Whether belief propagation returns to each point."""
         return self._each("stable")
 
     @property

@@ -1,4 +1,4 @@
-"""The diffusion linearised at an equilibrium, on the image of δ: its stability and determinant."""
+"""The update linearised at an equilibrium, on the image of δ: its stability and determinant."""
 
 import functools
 from collections.abc import Callable
@@ -45,7 +45,7 @@ LONGEST_CHAIN = 1000
 
 
 class Stability(NamedTuple):
-    r"""The eigenvalue $\lambda$ of the linearised diffusion that has the largest real part.
+    r"""The eigenvalue $\lambda$ of the linearised update that has the largest real part.
 
     A small homologous disturbance grows like $e^{\lambda t}$, where $t$ sums the step sizes.
 
@@ -111,7 +111,7 @@ def stability(
 def eigenvalues(
     graph: RegionGraph, solution: Solution, flux: FluxChoice = "bethe-kikuchi"
 ) -> Complex[np.ndarray, " mode"]:
-    r"""Every eigenvalue of the linearised diffusion on a small graph, by falling real part.
+    r"""Every eigenvalue of the linearised update on a small graph, by falling real part.
 
     `diffuse` converges nearby if $|1 + s \lambda| < 1$ for all of them, where $s$ is its step.
 

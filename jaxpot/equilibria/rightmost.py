@@ -20,7 +20,7 @@ STEP = 0.7
 LARGEST_TRANSIENT, TRANSIENT_PRODUCTS = 100, 100
 
 NOT_FINITE = (
-    "the linearised diffusion is not finite here: the flux has no derivative, or the forbidden"
+    "the linearised update is not finite here: the flux has no derivative, or the forbidden"
     " entries need float64"
 )
 

@@ -42,7 +42,7 @@ def spectrum(
 ) -> list[Equilibrium]:
     r"""The distinct equilibria that a search finds at this β, by increasing free energy.
 
-    **The search may miss some**: nothing proves that the list is complete. A batch of diffusions
+    **The search may miss some**: nothing proves that the list is complete. Belief propagation
     from random homologous starts $\beta h + \delta\varphi$ finds stable equilibria. Continuation
     from β = 0, from those and from the branch points on the way finds unstable ones too.
 
@@ -51,7 +51,7 @@ def spectrum(
         energies: tables as in `solve`.
         beta: the inverse temperature.
         evidence: as in `solve`.
-        starts: the number of diffusions.
+        starts: the number of random starts.
         branches: the most branches to follow, which is most of the cost on a large graph.
         seed: for the random starts.
         progress: as in `continuation`.

@@ -1,4 +1,4 @@
-"""Inference on the device: the diffusion, its equilibria, and their derivatives."""
+"""Inference on the device: belief propagation, its equilibria, and their derivatives."""
 
 from jaxpot.inference.covariance import LinearResponse, linear_response
 from jaxpot.inference.diffusion import diffuse

@@ -50,12 +50,13 @@ class Status(enum.IntEnum):
 INPUT_FAILURES = Status.IMPOSSIBLE, Status.INVALID
 MESSAGES = {
     Status.OUT_OF_STEPS: (
-        "the diffusion did not converge within max_steps. Raise max_steps, choose other clusters,"
-        " or on a tree use jp.exact; throw=False returns the last iterate, with converged=False"
+        "belief propagation did not converge within max_steps. Raise max_steps, choose other"
+        " clusters, or on a tree use jp.exact; throw=False returns the last beliefs, with"
+        " converged=False"
     ),
     Status.DIVERGED: (
-        "the diffusion did not converge: its messages overflowed. Lower step_size, or choose other"
-        " clusters; throw=False returns the last iterate, with converged=False"
+        "belief propagation did not converge: its messages overflowed. Lower step_size, or choose"
+        " other clusters; throw=False returns the last beliefs, with converged=False"
     ),
     Status.IMPOSSIBLE: "no state has positive weight (with this evidence)",
     Status.INVALID: (

@@ -48,7 +48,7 @@ LOG_ACCURACY = 0.05
 _FAILURES = {
     Status.OUT_OF_STEPS: (
         "relax did not converge within max_steps. Raise max_steps or tol, or use float64, which a"
-        " very large beta or an alpha above 2 may need; throw=False returns the last iterate, with"
+        " very large beta or an alpha above 2 may need; throw=False returns the last beliefs, with"
         " converged=False"
     ),
     Status.DIVERGED: (
