@@ -2,7 +2,8 @@
 
 from jaxpot.inference.covariance import LinearResponse, linear_response
 from jaxpot.inference.diffusion import diffuse
-from jaxpot.inference.likelihood import log_likelihood, log_weight, without_padding
+from jaxpot.inference.likelihood import log_likelihood, log_weight
+from jaxpot.inference.padding import without_padding
 from jaxpot.inference.pseudolikelihood import log_pseudolikelihood
 from jaxpot.inference.relaxation.relaxing import relax
 from jaxpot.inference.solution import Solution

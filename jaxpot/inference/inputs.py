@@ -69,8 +69,8 @@ def checked_inputs(
         if group.shape != shape and not both_empty:
             wanted = shape if len(shape) < 32 else f"{len(shape)} axes, or a kind from jp.factors"
             raise ValueError(
-                f"energies[{number}] has shape {group.shape}, but its scopes need {wanted};"
-                " use jax.vmap for a batch"
+                f"energies[{number}] has shape {group.shape}, but its scopes need {wanted}"
+                + _shape_advice(group.shape, shape)
             )
         # An empty group has no state counts, and a table with no entries cannot be reduced.
         return (
@@ -97,6 +97,14 @@ def checked_inputs(
     # For a Python number, `jnp.asarray` would take longer than a small solve.
     library: Any = np if isinstance(beta, int | float) else jnp
     return tables, library.asarray(beta, dtype), observed
+
+
+def _shape_advice(given: tuple[int, ...], wanted: tuple[int, ...]) -> str:
+    if given == wanted[1:]:
+        return "; to give every factor this one table, use jp.factors.Shared(table)"
+    if given[-len(wanted) :] == wanted:
+        return "; use jax.vmap for a batch"
+    return "; it must hold one table for each row of the scopes, along its first axis"
 
 
 def checked_state(structure: Structure, state: Any, must_be: str) -> Int[ArrayLike, " variable"]:

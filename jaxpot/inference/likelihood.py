@@ -6,17 +6,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from jaxpot._errors import is_traced, require
+from jaxpot._errors import require
 from jaxpot.factors.kinds.factor import Factor
-from jaxpot.factors.kinds.wrappers import Masked
 from jaxpot.inference.derivatives.implicit import differentiable_if
 from jaxpot.inference.inputs import Energies, Evidence, GivenEnergies, checked_inputs, gathered
 from jaxpot.inference.joint_states import group_energies
-from jaxpot.inference.offsets import centred, centred_on_host, host_offsets
+from jaxpot.inference.offsets import centred, centred_on_host
 from jaxpot.inference.pytrees import tree_sum
 from jaxpot.inference.samples import Rows, Samples, by_hiding, checked_samples
 from jaxpot.inference.solution import Solution
@@ -27,8 +25,6 @@ from jaxpot.regions.structure import Structure
 
 # To subtract an entry that is this far above its factor's best would round the others away.
 FAR = 256.0
-# With a larger offset, float32 rounds a table's entries by more than 1e-3.
-LARGEST_ROUNDED_OFFSET = 2.0**15
 
 ABOVE_ZERO = (
     "a sample has more weight than the estimate of Z, so its log-likelihood would be above 0."
@@ -100,7 +96,11 @@ def log_likelihood(
         samples = samples._replace(rows=jnp.where(observed < 0, rows, observed))
     tables, size = _relative_to_best(structure, energies, beta, samples.rows, samples.hidden)
     weights, states = _log_weights(graph, tables, beta, samples, method, options)
-    if len(states) and _is_solve(method) and _option(method, options, "known_state", None) is None:
+    if (
+        len(states)
+        and is_method(method, solve)
+        and _option(method, options, "known_state", None) is None
+    ):
         options["known_state"] = _best_state(weights, states)
     if observed is not None:
         options["evidence"] = evidence
@@ -113,50 +113,6 @@ def log_likelihood(
         else:
             logs = jax.vmap(differentiable_if)(logs, is_sound) + jnp.where(is_sound, 0, jnp.nan)
     return samples.shaped(at_most_zero(logs))
-
-
-def without_padding(
-    graph: RegionGraph,
-    energies: GivenEnergies,
-    where: Bool[ArrayLike, " variable"],
-    evidence: Evidence = None,
-) -> tuple[Energies, Int[Array, " variable"]]:
-    """Energies and evidence for the model that has only the variables in `where`.
-
-    Factors that read any other variable become 0, whatever they held, and those variables are
-    observed in state 0. So examples of different sizes can share one graph under `vmap`.
-
-    >>> scopes, states, energies = jp.ising(jp.lattice((3,)), 0.5)
-    >>> graph = jp.RegionGraph(scopes, states)
-    >>> energies, evidence = jp.without_padding(graph, energies, np.array([True, True, False]))
-    >>> print(f"{jp.solve(graph, energies, evidence=evidence).log_partition:.4f}")
-    1.5064
-    """
-    structure = checked_structure(graph)
-    where = jnp.asarray(where) if is_traced(where) else np.asarray(where)
-    tables, _, observed = checked_inputs(structure, energies, 1.0, evidence, keeps_structured=True)
-    if where.shape != (structure.variables,) or where.dtype != bool:
-        raise ValueError(
-            f"where must be {structure.variables} booleans, not {where.dtype} {where.shape}"
-        )
-
-    def masked(scopes: np.ndarray, given: Any, table: Any) -> Any:
-        kept = where[scopes].all(axis=1)
-        if isinstance(table, Factor):
-            return Masked(table, jnp.asarray(kept))
-        kept = kept.reshape(-1, *[1] * (table.ndim - 1))
-        offsets = host_offsets(given)
-        if offsets is not None and not is_traced(where):
-            return np.where(kept, given, 0)  # Still in float64, for inference to centre.
-        if offsets is not None and np.abs(offsets).max() > LARGEST_ROUNDED_OFFSET:
-            raise ValueError(
-                "a table has so large a constant in it that float32 would round its entries, and a"
-                " traced `where` cannot keep it in float64; subtract the constant first"
-            )
-        return jnp.where(kept, table, 0)
-
-    tables = list(map(masked, structure.scopes, energies, tables))
-    return tables, jnp.where(where, -1 if observed is None else observed, 0)
 
 
 @jax.jit
@@ -191,8 +147,10 @@ def _option(method: Callable, options: dict[str, Any], name: str, default: Any) 
     return options.get(name, getattr(method, "keywords", {}).get(name, default))
 
 
-def _is_solve(method: Callable) -> bool:
-    return _is_solve(method.func) if isinstance(method, functools.partial) else method is solve
+def is_method(method: Callable, function: Callable) -> bool:
+    """Whether `method` is `function`, with or without bound options."""
+    is_partial = isinstance(method, functools.partial)
+    return is_method(method.func, function) if is_partial else method is function
 
 
 @jax.jit

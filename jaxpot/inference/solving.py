@@ -69,7 +69,8 @@ def solve(
     overlap. This fixed point, or equilibrium, is exact if the regions form a tree, and is otherwise
     the Bethe-Kikuchi approximation. If there may be several equilibria, `solve` tries several
     starts, and returns the one with the largest ln Z. It fails unless the marginals are within 1e-3
-    of that equilibrium in float32, or 1e-6 in float64.
+    of that equilibrium in float32, or 1e-6 in float64. Forbidden entries that contradict each
+    other only around a loop of regions go unnoticed, so a finite ln Z does not prove that Z > 0.
 
     The result is differentiable in `energies` and `beta`, without backpropagation through the
     iterations. The gradient of `log_partition` is $-\beta$ times `factor_marginals`.

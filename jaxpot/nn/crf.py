@@ -8,23 +8,22 @@ from typing import Any, final
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Bool, Float, Int
+from jaxtyping import Array, ArrayLike, Float, Int
 
-from jaxpot._errors import require
+from jaxpot._errors import is_traced, require
 from jaxpot._module import Module
 from jaxpot.checks import count
-from jaxpot.factors.kinds.wrappers import Masked
 from jaxpot.inference.diffusion import diffuse
 from jaxpot.inference.inputs import Evidence, GivenEnergies, gathered
-from jaxpot.inference.likelihood import at_most_zero, log_likelihood, without_padding
+from jaxpot.inference.likelihood import at_most_zero, is_method, log_likelihood
 from jaxpot.inference.offsets import centred_on_host
+from jaxpot.inference.padding import Mask, unmasked, without_padding
+from jaxpot.inference.relaxation.relaxing import relax
 from jaxpot.inference.solution import Solution
 from jaxpot.inference.solving import solve
 from jaxpot.inference.status import Status
 from jaxpot.regions.graph import RegionGraph, checked_structure, with_counting
 from jaxpot.regions.reweighting import Counting
-
-Mask = Bool[ArrayLike, " variable"] | None
 
 
 @final
@@ -91,10 +90,9 @@ class CRF(Module):
         energies = self.network(inputs)
         if where is not None:
             energies, evidence = without_padding(self.graph, energies, where, evidence)
-        method = self.method if self.steps is None else functools.partial(diffuse, steps=self.steps)
-        found = method(self.graph, energies, evidence=evidence, **options)
-        unmasked = [x.factor if isinstance(x, Masked) else x for x in found.factor_marginals]
-        return dataclasses.replace(found, factor_marginals=unmasked)
+        return unmasked(
+            self._method(where, diffuse)(self.graph, energies, evidence=evidence, **options)
+        )
 
     def loss(
         self,
@@ -112,10 +110,15 @@ class CRF(Module):
         >>> print(f"{crf.loss(0.0, np.array([0, 1])):.4f} {np.log(4):.4f}")
         1.3863 1.3863
         """
+        labels = self._labels(labels, allows_several=True)
         energies, evidence = self._model(inputs, where, options.pop("evidence", None))
         if where is not None:
-            labels = jnp.where(jnp.asarray(where), labels, 0)
-        options |= {"evidence": evidence, "hidden": hidden, "method": self._trained_method}
+            labels = jnp.where(jnp.broadcast_to(jnp.asarray(where), labels.shape), labels, 0)
+        options |= {
+            "evidence": evidence,
+            "hidden": hidden,
+            "method": self._method(where, _truncated),
+        }
         return 0 - log_likelihood(self.graph, energies, labels, **options)
 
     def marginal_loss(
@@ -133,27 +136,37 @@ class CRF(Module):
         >>> print(f"{crf.marginal_loss(0.0, np.array([0, -1])):.4f} {np.log(2):.4f}")
         0.6931 0.6931
         """
-        labels, states = jnp.asarray(labels), self.graph.structure.states
-        if labels.shape != states.shape or labels.dtype.kind not in "iu":
-            raise ValueError(
-                f"labels must be {len(states)} ints, not {labels.dtype} {labels.shape}"
-            )
+        labels, states = jnp.asarray(self._labels(labels)), self.graph.structure.states
         counted = (labels >= 0) & (True if where is None else jnp.asarray(where))
         in_range = ~(counted & (labels.astype(jnp.int32) >= states.astype(np.int32))).any()
         labels = jnp.where(counted & in_range, labels, 0)
         energies, evidence = self._model(inputs, where, options.pop("evidence", None))
-        found = self._trained_method(self.graph, energies, evidence=evidence, **options)
+        found = self._method(where, _truncated)(self.graph, energies, evidence=evidence, **options)
         chosen = gathered(found.log_marginals)[np.arange(len(states)), labels]
         loss = 0 - jnp.sum(jnp.where(counted, at_most_zero(chosen), 0))
         loss += jnp.where(found.converged, 0, jnp.nan)
         message = "a label is past the last state of its variable"
         return require(loss, in_range, message, throw=options.get("throw", True))
 
-    @property
-    def _trained_method(self) -> Callable[..., Solution]:
-        return (
-            self.method if self.steps is None else functools.partial(_truncated, steps=self.steps)
-        )
+    def _labels(self, labels: Any, allows_several: bool = False) -> Any:
+        """Check for one label per variable. Booleans, as in a binary image, count as 0 and 1."""
+        labels = jnp.asarray(labels) if is_traced(labels) else np.asarray(labels)
+        shape = labels.shape[-1:] if allows_several else labels.shape
+        variables = self.graph.structure.variables
+        if shape != (variables,) or labels.dtype.kind not in "iub":
+            raise ValueError(
+                f"labels must be {variables} ints, not {labels.dtype} {labels.shape}; flatten an"
+                " image's labels with ravel(), and use jax.vmap for a batch"
+            )
+        return labels.astype(np.int32) if labels.dtype == bool else labels
+
+    def _method(self, where: Mask, sweeps: Callable[..., Solution]) -> Callable[..., Solution]:
+        """The method of inference, which is `sweeps` if the layer makes a fixed number."""
+        if self.steps is not None:
+            return functools.partial(sweeps, steps=self.steps)
+        if where is not None and is_method(self.method, relax):
+            return functools.partial(self.method, where=where)
+        return self.method
 
     def _model(
         self, inputs: Any, where: Mask, evidence: Evidence

@@ -84,7 +84,10 @@ def variable_rows(rows: object, name: str) -> Int[np.ndarray, "rows size"]:
     except ValueError:
         raise ValueError(f"{wanted}, but its rows differ in length") from None
     if array.ndim != 2 or (array.size and array.dtype.kind not in "iu"):
-        hint = "; for one group, pass [edges]" if array.ndim == 1 and name == "scopes[0]" else ""
+        hint = ""
+        if array.ndim == 1 and name.startswith("scopes"):
+            hint = "; for a factor on each of these variables, pass variables[:, None]"
+            hint += ", and for one group, pass [edges]" if name == "scopes[0]" else ""
         raise ValueError(f"{wanted}, but it is {array.dtype} of shape {array.shape}{hint}")
     array = np.array(array, np.int64, order="C")
     ordered = sorted_rows(array)

@@ -143,3 +143,13 @@ def test_a_large_response_on_a_tree_is_not_taken_for_a_singular_point():
     distances = np.abs(np.subtract.outer(np.arange(300), np.arange(300)))
     found = jp.linear_response(jp.RegionGraph(scopes, states), energies).susceptibility()
     assert_allclose(found, np.sum(np.tanh(2.0) ** distances) / 300, rtol=1e-3)
+
+
+def test_a_crf_takes_boolean_labels_and_refuses_an_image_of_them():
+    graph = jp.RegionGraph([[[0, 1]]], 2)
+    crf = jp.nn.CRF(lambda u: [u * jnp.array([[[0.0, 1], [2, 3]]])], graph, jp.exact)
+    labels = np.array([False, True])
+    assert_allclose(crf.loss(1.0, labels), 1 + np.log(np.exp(-np.arange(4)).sum()), rtol=1e-5)
+    for loss in crf.loss, crf.marginal_loss:
+        with pytest.raises(ValueError, match=r"labels must be 2 ints.*ravel"):
+            loss(1.0, labels[:, None], where=np.ones(2, bool))

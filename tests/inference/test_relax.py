@@ -404,3 +404,31 @@ def test_a_log_marginal_is_right_or_nan():
     is_known, wanted = ~np.isnan(found), scipy.special.log_softmax(-fields / 2, axis=1)
     assert is_known.sum() == 5
     assert_allclose(found[is_known], wanted[is_known], atol=0.01)
+
+
+def test_padding_leaves_the_model_of_the_other_variables():
+    """A padded factor's regulariser once pulled the marginals of its real variable to uniform."""
+    potential, where = tsallis(2), np.array([True, True, True, False])
+    graph, energies = mixed_model()
+    small = jp.RegionGraph([graph.structure.scopes[0], [[0]]], [2, 3, 2])
+    kept = [energies[0] / 4, energies[2][:1] / 4]
+
+    def network(scale):
+        unary = jnp.stack([scale * kept[1][0], jnp.full(2, jnp.nan)])
+        return [kept[0], jp.factors.Cardinality(jnp.arange(4.0)), unary]
+
+    def expected(scale):
+        return by_slsqp(small, [kept[0], scale * kept[1]], tsallis_entropy(2))
+
+    crf = jp.nn.CRF(network, graph, functools.partial(jp.relax, potential=potential))
+    found, slope = jax.jvp(lambda scale: crf(scale, where=where), [1.0], [1.0])
+    log_partition, marginals = expected(1)
+    assert_allclose(found.log_partition, log_partition, atol=1e-4)
+    assert_allclose(found.marginals[:3], marginals, atol=1e-4)
+    assert_allclose(slope.marginals[:3], (expected(1.1)[1] - expected(0.9)[1]) / 0.2, atol=1e-3)
+    assert isinstance(found.factor_marginals[1], jp.factors.Cardinality)
+    loss = crf.loss(1.0, np.array([0, 1, 1, 9]), where=where)
+    energy = kept[0][0, 0, 1] + kept[0][1, 1, 1] + kept[1][0, 0]
+    assert_allclose(loss, log_partition + energy, atol=1e-4)
+    with pytest.raises(ValueError, match="only on a factor graph"):
+        jp.relax(*mixed_model(clusters=[]), potential, where=where)

@@ -59,6 +59,26 @@ def test_published_chain_with_hard_zeros(float64):
     assert found.marginals[1, 2] == 0
 
 
+def test_a_contradiction_around_a_loop_shows_only_to_a_method_that_sees_the_whole_loop():
+    """Three bits cannot all differ, although any two can. The manual states this limit."""
+    differ = [np.tile([[INF, 0], [0, INF]], (3, 1, 1))]
+    graph = jp.RegionGraph([clique(3)], 2)
+    # Each edge and each bit has the entropy ln 2, and they count 1 and -1.
+    assert_allclose(jp.diffuse(graph, differ, steps=1).log_partition, 0, atol=1e-6)
+    with pytest.raises(ValueError, match="no state"):
+        jp.exact(graph, differ)
+    with pytest.raises(ValueError, match="no state"):
+        jp.diffuse(jp.RegionGraph([clique(3)], 2, clusters=jp.loops(3)), differ, steps=1)
+
+
+@pytest.mark.parametrize(
+    ("shape", "advice"), [((2, 2), "Shared"), ((5, 4, 2, 2), "vmap"), ((2, 2, 2, 2), "first axis")]
+)
+def test_tables_of_the_wrong_shape_get_advice_that_fits(shape, advice):
+    with pytest.raises(ValueError, match=advice):
+        jp.solve(jp.RegionGraph([jp.lattice((2, 2))], 2), [np.zeros(shape)])
+
+
 @pytest.mark.parametrize(
     ("clusters", "expected", "hard_core"),
     [

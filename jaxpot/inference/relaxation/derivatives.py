@@ -20,6 +20,7 @@ from jaxpot._errors import require
 from jaxpot.factors.forbidden import is_forbidden
 from jaxpot.inference.pytrees import tree_max, tree_sum
 from jaxpot.inference.relaxation.dual import (
+    Linked,
     Vector,
     boundary,
     dot,
@@ -44,6 +45,7 @@ class Minimum(NamedTuple):
     """Where a descent ended, and the settings that derivatives inherit."""
 
     operators: Operators
+    linked: Linked
     beliefs: Tables
     converged: Bool[Array, ""]
     tol: Float[Array, ""]
@@ -133,6 +135,7 @@ class _System(NamedTuple):
     """Make a motion consistent, to within `accuracy`, by adding Jδx to it."""
 
     operators: Operators
+    linked: Linked
     slopes: Tables
     accuracy: Float[Array, ""]
     max_steps: Int[Array, ""]
@@ -176,7 +179,7 @@ class _ConjugateGradients(Iteration[_System, _Response]):
         operators, (direction, last_size), dtype = problem.operators, state, run.gaps.dtype
         # It only keeps an entry outside the support from a division by 0.
         floor = jnp.asarray(float(jnp.finfo(dtype).tiny) ** 0.8, dtype)
-        descent = preconditioner(operators, problem.slopes, floor)(run.gaps)
+        descent = preconditioner(operators, problem.linked, problem.slopes, floor)(run.gaps)
         size = dot(run.gaps, descent)
         direction = descent + size / last_size * direction
         change = boundary(operators, direction)
@@ -187,7 +190,7 @@ class _ConjugateGradients(Iteration[_System, _Response]):
 
 
 def _judged(system: _System, motion: Tables, steps: Array) -> _Response:
-    gaps = inconsistency(system.operators, motion, system.accuracy.dtype)
+    gaps = inconsistency(system.operators, system.linked, motion, system.accuracy.dtype)
     error = residual(system.operators, gaps)
     failed = (steps >= system.max_steps) | ~jnp.isfinite(error)
     return _Response(motion, gaps, steps, error <= system.accuracy, failed)
@@ -197,7 +200,7 @@ def _judged(system: _System, motion: Tables, steps: Array) -> _Response:
 def _response(at: Minimum, slopes: Tables, change: Tables) -> tuple[Tables, Bool[Array, ""]]:
     """The motion of the beliefs under a change of the scores, and whether to trust it."""
     accuracy = jnp.maximum(at.tol, 16 * jnp.finfo(at.tol.dtype).eps)
-    system = _System(at.operators, slopes, accuracy, at.max_steps)
+    system = _System(at.operators, at.linked, slopes, accuracy, at.max_steps)
     # Out goes the infinite cotangent of ln 0.
     change = tuple(jnp.where(s > 0, part, 0) for s, part in zip(slopes, change, strict=True))
     motion = system.jacobian(change)

@@ -20,6 +20,8 @@ from jaxpot.simplex.potential import Potential
 
 # All the slots, end to end.
 Vector = Float[Array, " slot_entry"]
+# 1 in the slots that tie two regions together, and 0 in the others. None if all of them do.
+Linked = Vector | None
 # The preconditioner adds this share of s to m, which bounds the cancellation in its inverse.
 RIDGE = 0.1
 
@@ -45,12 +47,15 @@ class Dual(eqx.Module):
 
     operators: Operators
     energies: Tables
+    linked: Linked
     # The potential in two parts, since `jax.jit` takes only arrays.
     arrays: Any
     rest: Any = eqx.field(static=True)
 
-    def __init__(self, operators: Operators, energies: Tables, potential: Potential) -> None:
-        self.operators, self.energies = operators, energies
+    def __init__(
+        self, operators: Operators, energies: Tables, potential: Potential, linked: Linked
+    ) -> None:
+        self.operators, self.energies, self.linked = operators, energies, linked
         self.arrays, self.rest = eqx.partition(potential, eqx.is_array)
 
     @property
@@ -64,7 +69,7 @@ class Dual(eqx.Module):
         blocks = zip(operators.blocks, scores, strict=True)
         found = fusion_barrier([duals_and_beliefs(self.potential, *each) for each in blocks])
         duals, beliefs = as_vector([x for x, _ in found], flux.dtype), tuple(p for _, p in found)
-        gradient = inconsistency(operators, beliefs, flux.dtype)
+        gradient = inconsistency(operators, self.linked, beliefs, flux.dtype)
         return Point(flux, duals, beliefs, gradient, residual(operators, gradient))
 
 
@@ -79,6 +84,10 @@ def as_vector(parts: Sequence[Array], dtype: DTypeLike) -> Array:
     return fusion_barrier(join([jnp.zeros(0, dtype), *parts]))
 
 
+def only_linked(linked: Linked, vector: Vector) -> Vector:
+    return vector if linked is None else linked * vector
+
+
 def dot(first: Array, second: Array) -> Float[Array, ""]:
     return jnp.vdot(first, second, precision=lax.Precision.HIGHEST)
 
@@ -88,17 +97,19 @@ def boundary(operators: Operators, flux: Vector) -> Tables:
     return operators.add_boundary(operators.zero_tables(flux.dtype), as_slots(operators, flux))
 
 
-def _marginals(operators: Operators, tables: Tables) -> Slots:
+def slot_marginals(operators: Operators, tables: Tables) -> Slots:
     return operators.each_outer(
         lambda block, table: block.pad(block.marginals(table, "sum")[0]),
         tables[operators.first_outer :],
     )
 
 
-def inconsistency(operators: Operators, beliefs: Tables, dtype: DTypeLike) -> Vector:
+def inconsistency(
+    operators: Operators, linked: Linked, beliefs: Tables, dtype: DTypeLike
+) -> Vector:
     """For each pair a ⊃ b, the marginal of a's belief less b's. It is minus the transpose of δ."""
-    gaps = map(jnp.subtract, _marginals(operators, beliefs), operators.below(beliefs))
-    return as_vector(tuple(gaps), dtype)
+    gaps = map(jnp.subtract, slot_marginals(operators, beliefs), operators.below(beliefs))
+    return only_linked(linked, as_vector(tuple(gaps), dtype))
 
 
 def residual(operators: Operators, gaps: Vector) -> Float[Array, ""]:
@@ -120,7 +131,7 @@ def proves_impossible(dual: Dual, flux: Vector) -> Bool[Array, ""]:
 
 
 def preconditioner(
-    operators: Operators, slopes: Tables, floor: Array
+    operators: Operators, linked: Linked, slopes: Tables, floor: Array
 ) -> Callable[[Vector], Vector]:
     """Invert the part of the Hessian that joins the slots of one entry of one region b.
 
@@ -130,9 +141,11 @@ def preconditioner(
     zeros, dtype = operators.zero_tables(floor.dtype), floor.dtype
     weights = operators.each_outer(
         lambda block, above, own: block.pad(1 / (above + RIDGE * own + floor)),
-        _marginals(operators, slopes),
+        slot_marginals(operators, slopes),
         operators.below(slopes),
     )
+    if linked is not None:
+        weights = tuple(map(jnp.multiply, weights, as_slots(operators, linked)))
     totals = operators.add_inflow(zeros, weights)
     shares = fusion_barrier([s / (1 + s * total) for s, total in zip(slopes, totals, strict=True)])
 

@@ -177,4 +177,5 @@ def _preconditioner(dual: Dual, point: Point) -> Callable[[Vector], Vector]:
     least = jnp.minimum(point.residual, 0.5)
     known = (jnp.where(p > 0, jnp.maximum(p, least), 0) for p in point.beliefs)
     floor = jnp.minimum(slopes(potential, least), slopes(potential, jnp.full_like(least, 0.5)))
-    return preconditioner(dual.operators, tuple(slopes(potential, p) for p in known), floor)
+    gains = tuple(slopes(potential, p) for p in known)
+    return preconditioner(dual.operators, dual.linked, gains, floor)

@@ -18,9 +18,20 @@ from jaxpot.inference.derivatives.implicit import differentiable_if
 from jaxpot.inference.inputs import Evidence, GivenEnergies, Inputs, check_setting
 from jaxpot.inference.joint_states import on_variables
 from jaxpot.inference.offsets import centres_host_energies
+from jaxpot.inference.padding import Mask, unmasked, without_padding
 from jaxpot.inference.readout import thermodynamics
 from jaxpot.inference.relaxation.derivatives import Minimum, entropy, implicit_beliefs, objective
-from jaxpot.inference.relaxation.dual import Dual, as_slots, as_vector, dot, proves_impossible
+from jaxpot.inference.relaxation.detaching import detach_padding
+from jaxpot.inference.relaxation.dual import (
+    Dual,
+    Linked,
+    Point,
+    as_slots,
+    as_vector,
+    dot,
+    only_linked,
+    proves_impossible,
+)
 from jaxpot.inference.relaxation.lbfgs import Descent, Minimisation, minimise
 from jaxpot.inference.relaxation.rows import prepared
 from jaxpot.inference.scaling import ScaledEnergies, scale
@@ -37,7 +48,7 @@ from jaxpot.inference.status import (
 )
 from jaxpot.inference.structured_groups import expands_structured
 from jaxpot.regions.graph import RegionGraph, checked_structure
-from jaxpot.regions.operators import Operators, Tables
+from jaxpot.regions.operators import Operators
 from jaxpot.simplex.potential import Potential
 
 T = TypeVar("T")
@@ -58,8 +69,6 @@ _FAILURES = {
 }
 
 
-@expands_structured
-@centres_host_energies
 def relax(
     graph: RegionGraph,
     energies: GivenEnergies,
@@ -67,6 +76,7 @@ def relax(
     *,
     beta: ArrayLike = 1.0,
     evidence: Evidence = None,
+    where: Mask = None,
     init: Solution | None = None,
     tol: ArrayLike | None = None,
     max_steps: ArrayLike = 5000,
@@ -94,6 +104,8 @@ def relax(
         beta: the inverse temperature. As it grows, the marginals tend to the linear-programming
             relaxation of the most probable state.
         evidence: a mapping from variable to state, or an int array with -1 for unobserved.
+        where: a mask of the variables that is false on padding. The result is that of the model
+            without those variables and the factors that read them. It needs a factor graph.
         init: an earlier solution on the same graph, to start from.
         tol: the largest disagreement between beliefs to accept. By default it is 1e-5 in float32
             and 1e-8 in float64, or the rounding error of very large energies. It is absolute, so
@@ -111,6 +123,33 @@ def relax(
     checked_structure(graph)
     if graph.mesh is not None:
         raise ValueError("relax runs on one device; use a graph that was built without mesh=")
+    options = init, tol, max_steps, throw
+    if where is None:
+        return _check_and_relax(graph, energies, potential, beta, evidence, None, *options)
+    if graph.poset.closed:
+        raise ValueError(
+            "relax takes where= only on a factor graph, since a cluster may be partly padding;"
+            " build the graph without clusters="
+        )
+    energies, evidence = without_padding(graph, energies, where, evidence)
+    where = jnp.asarray(where)
+    return unmasked(_check_and_relax(graph, energies, potential, beta, evidence, where, *options))
+
+
+@expands_structured
+@centres_host_energies
+def _check_and_relax(
+    graph: RegionGraph,
+    energies: GivenEnergies,
+    potential: Potential,
+    beta: ArrayLike,
+    evidence: Evidence,
+    where: Bool[Array, " variable"] | None,
+    init: Solution | None,
+    tol: ArrayLike | None,
+    max_steps: ArrayLike,
+    throw: bool,
+) -> Solution:
     inputs = graph_inputs(graph, energies, beta, evidence)
     dtype = inputs.beta.dtype
     _check_potential(potential, dtype)
@@ -125,7 +164,7 @@ def relax(
     # Inside the caller's `jit`, even an operation on constants is traced.
     traced = is_traced((inputs, potential, init, settings, opaque(settings[1])))
     warm = warm_start(graph.operators, init)
-    found = _relax(inputs, potential, warm, *settings, throw=throw and traced)
+    found = _relax(inputs, potential, where, warm, *settings, throw=throw and traced)
     return _require_success(found, found.status) if throw and not traced else found
 
 
@@ -145,6 +184,7 @@ def _require_success(value: T, status: Int[Array, ""]) -> T:
 def _relax(
     inputs: Inputs,
     potential: Potential,
+    where: Bool[Array, " variable"] | None,
     warm: WarmStart | None,
     tolerances: Float[Array, "2"],
     max_steps: Int[Array, ""],
@@ -158,12 +198,15 @@ def _relax(
             f"relax takes one potential for all the regions, but this one has the shape {shape};"
             " use jax.vmap for several"
         )
-    potential, scaled = prepared(potential, dtype), scale(*inputs)
-    run, status = _descend(operators, scaled, potential, warm, tolerances, max_steps)
+    potential, scaled, linked = prepared(potential, dtype), scale(*inputs), None
+    if where is not None:
+        tables, linked = detach_padding(inputs, scaled.potential, where)
+        scaled = scaled._replace(potential=tables)
+    run, status = _descend(operators, linked, scaled, potential, warm, tolerances, max_steps)
     # Every value and every derivative reads `status`, so none can be had without this check.
     status = _require_success(status, status) if throw else status
     point, converged = run.point, status == Status.CONVERGED
-    at = Minimum(operators, point.beliefs, converged, run.tol, max_steps)
+    at = Minimum(operators, linked, point.beliefs, converged, run.tol, max_steps)
     beliefs = implicit_beliefs(scaled.potential, potential, at, throw=throw)
     # With the second term it is the dual, which is an upper bound at any flux.
     value = objective((scaled.potential, potential), beliefs) + dot(point.flux, point.gradient)
@@ -172,7 +215,7 @@ def _relax(
     fields = thermodynamics(inputs, log_partition, beliefs, logs, status)
     is_defined = (status != Status.IMPOSSIBLE) & (status != Status.INVALID)
     fields["entropy"] = jnp.where(is_defined, entropy(potential, beliefs), fields["entropy"])
-    unresolved = _unresolved(inputs, scaled, potential, beliefs, fields["marginals"]) & converged
+    unresolved = _unresolved(inputs, scaled, potential, point, fields["marginals"]) & converged
     logs = differentiable_if(fields["log_marginals"], ~unresolved)
     fields["log_marginals"] = logs + jnp.where(unresolved, jnp.nan, 0).astype(dtype)
     return Solution(
@@ -188,22 +231,16 @@ def _relax(
 
 
 def _unresolved(
-    inputs: Inputs, scaled: ScaledEnergies, potential: Potential, beliefs: Tables, marginals: Array
+    inputs: Inputs, scaled: ScaledEnergies, potential: Potential, point: Point, marginals: Array
 ) -> Bool[Array, "variable state"]:
     """The rare states whose logarithms are not known, since the tolerance is on probabilities.
 
     Under a sparse potential such a state is as good as 0, and is left as it is.
     """
-    operators = inputs.operators
-    potential, beliefs, marginals, tables = lax.stop_gradient(
-        (potential, beliefs, marginals, scaled.potential)
-    )
-    gaps = operators.each_outer(
-        lambda block, above, below: block.pad(jnp.abs(block.marginals(above, "sum")[0] - below)),
-        beliefs[operators.first_outer :],
-        operators.below(beliefs),
-    )
-    gaps = on_variables(inputs, operators.add_inflow(tuple(map(jnp.zeros_like, beliefs)), gaps)).T
+    operators, zeros = inputs.operators, inputs.operators.zero_tables(marginals.dtype)
+    potential, marginals, tables = lax.stop_gradient((potential, marginals, scaled.potential))
+    gaps = as_slots(operators, jnp.abs(point.gradient))
+    gaps = on_variables(inputs, operators.add_inflow(zeros, gaps)).T
     is_allowed = on_variables(inputs, [(~is_forbidden(x)).astype(x.dtype) for x in tables]).T > 0
     is_dense = potential.probabilities(jnp.array([0, -40], marginals.dtype))[1] > 0
     return is_dense & is_allowed & (gaps >= LOG_ACCURACY * marginals)
@@ -211,6 +248,7 @@ def _unresolved(
 
 def _descend(
     operators: Operators,
+    linked: Linked,
     scaled: ScaledEnergies,
     potential: Potential,
     warm: WarmStart | None,
@@ -221,9 +259,10 @@ def _descend(
     dtype = tolerances.dtype
     start = operators.zero_slots(dtype) if warm is None else warm_flux(scaled, warm)[0]
     largest_flux = (1 + scaled.largest) / jnp.finfo(dtype).eps
-    dual = Dual(operators, scaled.potential, potential)
+    dual = Dual(operators, scaled.potential, potential, linked)
     problem = lax.stop_gradient(Minimisation(dual, tolerances, max_steps, largest_flux))
-    run = minimise(problem, as_vector(start, dtype), skips=scaled.status != Status.CONVERGED)
+    start = only_linked(linked, as_vector(start, dtype))
+    run = minimise(problem, start, skips=scaled.status != Status.CONVERGED)
     status = iteration_status(run.converged, run.point.residual)
     is_impossible = ~run.converged & proves_impossible(problem.dual, run.point.flux)
     return run, first_failure(scaled.status, jnp.where(is_impossible, Status.IMPOSSIBLE, status))

@@ -205,7 +205,9 @@ def _integers(name: str, value: Any) -> Array:
     """Return 32-bit integers. Those that are too large stay out of range."""
     value = as_array(value)
     if not jnp.issubdtype(value.dtype, jnp.integer):
-        raise ValueError(f"`{name}` must be integers, not {value.dtype}.")
+        is_mask = name == "lengths" and value.dtype == bool
+        hint = " For a mask that is false on the padding, pass `mask.sum(-1)`." if is_mask else ""
+        raise ValueError(f"`{name}` must be integers, not {value.dtype}.{hint}")
     if value.dtype == np.int32:
         return value
     limits = np.iinfo(value.dtype)
