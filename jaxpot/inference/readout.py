@@ -13,6 +13,7 @@ from jaxtyping import Array, Float, Int
 from jaxpot._backend.short_axes import move_axis
 from jaxpot.factors.forbidden import is_forbidden
 from jaxpot.factors.kinds.factor import Factor
+from jaxpot.inference.derivatives.implicit import differentiable_if
 from jaxpot.inference.inputs import Inputs
 from jaxpot.inference.pytrees import tree_sum
 from jaxpot.inference.scaling import structured_blocks
@@ -56,13 +57,16 @@ def structured_statistics(
         return tree_sum(beliefs.log_partitions[-count:]), beliefs.log_tables[-count:]
 
     modules = {group: energies[group] for groups in terms.structured for group, _ in groups}
-    beta = beta + jnp.where(beta == 0, NEARLY_ZERO, 0).astype(beta.dtype)
+    is_hot = beta == 0
+    beta = beta + jnp.where(is_hot, NEARLY_ZERO, 0).astype(beta.dtype)
     (slopes, slope), mean_logs = eqx.filter_grad(log_partition, has_aux=True)((modules, beta))
     counted = (
         block.without_padding(block.counting.astype(beta.dtype) * block.total(logs, "sum"))
         for block, logs in zip(operators.structured, mean_logs, strict=True)
     )
-    derivatives = jax.tree.map(lambda each: -each / beta, slopes)
+    # At β = 0, this quotient's derivative in β would be rounding error.
+    divisor = differentiable_if(beta, ~is_hot)
+    derivatives = jax.tree.map(lambda each: -each / divisor, slopes)
     return StructuredStatistics(derivatives, -slope, -beta * slope - tree_sum(counted))
 
 

@@ -411,3 +411,33 @@ def test_a_traced_strength_out_of_range_is_invalid():
     )
     assert run(1.5).status == jp.Status.INVALID and np.isnan(run(1.5).marginals).all()
     assert np.isfinite(run(0.5).marginals).all()
+
+
+def test_weak_factors_on_unequal_states_have_the_derivatives_of_enumeration():
+    """The gradient through the messages is all rounding error here, which once gave NaN."""
+    graph = jp.RegionGraph([[[0, 1], [2, 1]]], [3, 2, 3])
+
+    def solved(table):
+        return jp.solve(graph, [jp.factors.Shared(table)], starts=1, throw=False).entropy
+
+    def entropy(table):
+        logs = jax.nn.log_softmax(-(table[:, :, None] + table.T[None]).ravel())
+        return -jnp.exp(logs) @ logs
+
+    slope = jax.jit(jax.grad(solved))
+    for size in 0, 1e-3, 1:
+        table = size * jnp.arange(6.0).reshape(3, 2)
+        assert_allclose(slope(table), jax.grad(entropy)(table), atol=1e-5)
+
+
+@pytest.mark.thorough
+def test_at_beta_zero_only_the_structured_marginals_have_no_derivative_in_beta():
+    graph = jp.RegionGraph([[[0, 1]]], 3)
+
+    def solved(beta):
+        found = jp.solve(graph, [jp.factors.Potts(1.0)], beta=beta)
+        return found.log_partition, found.factor_marginals[0].weight
+
+    slopes = jax.jit(jax.jacfwd(solved))(0.0)
+    assert_allclose(slopes[0], -2 / 3, rtol=1e-5)
+    assert np.isnan(slopes[1])

@@ -47,7 +47,8 @@ class TableSweep(Sweep):
         return flux
 
     def variances(self, log_marginals: Slots) -> Slots:
-        return self.probabilities(log_marginals)
+        # Padding has the log-marginal 0. With a weight, it would hold an error that never falls.
+        return self.operators.each_outer(lambda block, x: block.pad(jnp.exp(x)), log_marginals)
 
     def centre(self, flux: Slots, variances: Slots, rounded: bool = False) -> Slots:
         def centred(block: Block, messages: Array, weights: Array) -> Array:
