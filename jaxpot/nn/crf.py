@@ -113,7 +113,7 @@ class CRF(Module):
         labels = self._labels(labels, allows_several=True)
         energies, evidence = self._model(inputs, where, options.pop("evidence", None))
         if where is not None:
-            labels = jnp.where(jnp.broadcast_to(jnp.asarray(where), labels.shape), labels, 0)
+            labels = jnp.where(jnp.broadcast_to(jnp.asarray(where), np.shape(labels)), labels, 0)
         options |= {
             "evidence": evidence,
             "hidden": hidden,
