@@ -50,7 +50,7 @@ def larger(first: Array, second: ArrayLike) -> Array:
     return jnp.where(first > second, first, second)
 
 
-def clipped(values: Array, limit: Array) -> Array:
+def clipped(values: Array, limit: Array | float) -> Array:
     """`jnp.clip` to ±`limit`, in two instructions. NaN stays NaN."""
     values = jnp.where(values > limit, limit, values)
     return jnp.where(values < -limit, -limit, values)
