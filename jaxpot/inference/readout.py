@@ -64,9 +64,15 @@ def structured_statistics(
         block.without_padding(block.counting.astype(beta.dtype) * block.total(logs, "sum"))
         for block, logs in zip(operators.structured, mean_logs, strict=True)
     )
-    # At β = 0, this quotient's derivative in β would be rounding error.
-    divisor = differentiable_if(beta, ~is_hot)
-    derivatives = jax.tree.map(lambda each: -each / divisor, slopes)
+
+    def over_beta(slopes: Array) -> Array:
+        """At β = 0 its derivatives in β are rounding error, so a term of 0 makes them NaN."""
+        zero = jnp.broadcast_to(jnp.expm1(beta - lax.stop_gradient(beta)), slopes.shape)
+        # A second derivative would overflow in a division by the nearly zero β.
+        quotient = jnp.where(is_hot, slopes / NEARLY_ZERO, slopes / jnp.where(is_hot, 1, beta))
+        return -quotient + differentiable_if(jnp.where(is_hot, zero, 0), ~is_hot)
+
+    derivatives = jax.tree.map(over_beta, slopes)
     return StructuredStatistics(derivatives, -slope, -beta * slope - tree_sum(counted))
 
 

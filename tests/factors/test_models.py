@@ -436,8 +436,9 @@ def test_at_beta_zero_only_the_structured_marginals_have_no_derivative_in_beta()
 
     def solved(beta):
         found = jp.solve(graph, [jp.factors.Potts(1.0)], beta=beta)
-        return found.log_partition, found.factor_marginals[0].weight
+        return jnp.stack([found.log_partition, found.factor_marginals[0].weight])
 
-    slopes = jax.jit(jax.jacfwd(solved))(0.0)
+    slopes, curvatures = jax.jit(lambda: jax.jvp(jax.jacrev(solved), [0.0], [1.0]))()
+    assert_allclose(curvatures[0], 2 / 9, rtol=1e-5)
     assert_allclose(slopes[0], -2 / 3, rtol=1e-5)
-    assert np.isnan(slopes[1])
+    assert np.isnan([slopes[1], curvatures[1]]).all()
