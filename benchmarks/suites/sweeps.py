@@ -1,4 +1,4 @@
-"""Sweeps of the diffusion against PGMax's, and a step of `solve` against a bare sweep."""
+"""Sweeps of belief propagation against PGMax's, and a step of `solve` against a bare sweep."""
 
 import functools
 
