@@ -144,7 +144,10 @@ def _log_barrier(scores: PerArm) -> PerArm:
 
 def _uniform_on_least(losses: PerArm, where: Mask | None) -> PerArm:
     gaps = _gaps(losses, where)
-    best = (gaps == 0) & (True if where is None else where)
+    available = True if where is None else where
+    # XLA may compute the losses twice and round them differently, so that no gap is exactly 0.
+    first = jnp.argmin(jnp.where(available, losses, jnp.inf))
+    best = ((gaps == 0) | (jnp.arange(len(gaps), dtype=first.dtype) == first)) & available
     return jnp.where(jnp.isnan(gaps), jnp.nan, jnp.where(best, 1 / best.sum(dtype=float), 0))
 
 
