@@ -5,7 +5,7 @@ import functools
 import math
 from collections.abc import Callable
 from fractions import Fraction
-from typing import Any, ClassVar, final
+from typing import Any, ClassVar, TypeGuard, final
 
 import equinox as eqx
 import jax
@@ -18,6 +18,7 @@ from jaxpot._backend.barriers import fusion_barrier
 from jaxpot._errors import Requirement, require
 from jaxpot.online.arms import PerArm
 from jaxpot.online.inputs import as_floats
+from jaxpot.online.interface import overrides
 from jaxpot.online.noise import coin
 from jaxpot.printing import Brief
 
@@ -112,16 +113,28 @@ class Oblivious(Environment):
         return losses.T.reshape(self.shape), means.T.reshape(self.shape)
 
 
+def is_oblivious(environment: Environment) -> TypeGuard[Oblivious]:
+    """Whether `_source` says all that happens, which it does not in a subclass that adds to it."""
+    methods = "losses", "update", "draw_context", "draw_available", "draw_delay"
+    return isinstance(environment, Oblivious) and not overrides(environment, *methods)
+
+
 def instance_shape(environment: Environment) -> tuple[int, ...]:
-    return environment.shape[:-1] if isinstance(environment, Oblivious) else ()
+    shape = environment.shape[:-1] if isinstance(environment, Oblivious) else ()
+    if shape and not is_oblivious(environment):
+        raise ValueError(
+            f"{type(environment).__name__} has methods of its own, so it cannot hold a batch of "
+            "instances. Use `jax.vmap` for several."
+        )
+    return shape
 
 
 def has_constant_gaps(environment: Environment) -> bool:
-    return isinstance(environment, Oblivious) and environment._constant_gaps
+    return is_oblivious(environment) and environment._constant_gaps
 
 
 def tosses_coins(environment: Environment) -> bool:
-    return isinstance(environment, Oblivious) and environment._tosses_coins
+    return is_oblivious(environment) and environment._tosses_coins
 
 
 def _table(values: ArrayLike, name: str, axes: tuple[str, ...] = ("arms",)) -> Array:

@@ -107,7 +107,7 @@ class Queue(NamedTuple):
         return slots, t - (t - slot) % self.size, jnp.where(cursor < 0, -1, following)
 
 
-def shapes_of(queue: Queue | None, run_axes: int = 0) -> tuple:
+def shapes_of_queue(queue: Queue | None, run_axes: int = 0) -> tuple:
     """What one run's queue holds, in a form to compare. Its first `run_axes` axes are ignored."""
     leaves, structure = jax.tree.flatten(queue)
     return structure, tuple(leaf.shape[run_axes:] for leaf in leaves)

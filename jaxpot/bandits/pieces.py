@@ -15,7 +15,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jaxpot._backend.fused_loop import in_one_kernel, rows_that_fit
-from jaxpot.bandits.environments import Oblivious
+from jaxpot.bandits.environments import is_oblivious
 from jaxpot.bandits.problem import Log, Problem, Runs, Tile
 from jaxpot.bandits.rounds import Game
 
@@ -105,7 +105,7 @@ def _loop_for(problem: Problem, tile: Tile) -> Callable[[Games, Runs, Piece], tu
 
 def _may_fuse(problem: Problem, tile: Tile) -> bool:
     """Whether all the code in a round is this library's, or else simple arithmetic."""
-    if not (isinstance(problem.environment, Oblivious) and problem.takes_runs):
+    if not (is_oblivious(problem.environment) and problem.takes_runs):
         return False
     belief = jax.tree.map(lambda x: x[..., 0], tile.runs.belief)
     return problem.player().may_fuse(belief, tile.rounds)

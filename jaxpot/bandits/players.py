@@ -19,7 +19,7 @@ from jaxpot.bandits.feedback import Feedback
 from jaxpot.bandits.scenes import Scene, as_key
 from jaxpot.online.arms import PerArm, by_arm, indicator
 from jaxpot.online.baselines import Baseline
-from jaxpot.online.interface import Learner, call, call_in_round, defines, takes
+from jaxpot.online.interface import Learner, call, call_in_round, defines, overrides, takes
 from jaxpot.online.learner import (
     INF,
     NOT_FINITE,
@@ -278,6 +278,8 @@ def player_for(
     learner: Learner, arms: int, horizon: Any, drawn_delays: bool, coins: bool, **options: bool
 ) -> Player:
     """The learner's player. With `coins`, every loss that it is given is 0 or 1."""
+    if overrides(learner, "probabilities", "sample", "update"):
+        return PublicPlayer(learner, arms)
     if isinstance(learner, INF):
         return (CountingInfPlayer if drawn_delays else InfPlayer)(learner, arms, horizon, **options)
     if isinstance(learner, Baseline):

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxpot._errors import is_traced
-from jaxpot.bandits.environments import Bernoulli, Environment, Oblivious, has_constant_gaps
-from jaxpot.bandits.feedback import shapes_of
+from jaxpot.bandits.environments import Bernoulli, Environment, has_constant_gaps, is_oblivious
+from jaxpot.bandits.feedback import shapes_of_queue
 from jaxpot.bandits.problem import Problem, Rules, Tile
 from jaxpot.bandits.regret import Comparator
 from jaxpot.bandits.results import SimulationState
@@ -27,7 +27,7 @@ class Rehearsal(NamedTuple):
         entries: about how many array entries a round of one run works on.
         largest_array: the most entries in any array that a run carries.
         logged_entries: the most that a round adds to any array of the log.
-        queue_shapes: those of one run's queue, as `feedback.shapes_of` gives them.
+        queue_shapes: those of one run's queue, as `feedback.shapes_of_queue` gives them.
         witness: holds a tracer if a learner or an environment hides one in a closure.
     """
 
@@ -44,13 +44,13 @@ def rehearse(
 ) -> Rehearsal:
     """`origin` is the `SimulationState` to go on from, or the learner's first state."""
     arms = environment.arms
-    if not isinstance(environment, Oblivious):
+    if not is_oblivious(environment):
         return _trace_round(learner, environment, delay, record)
     rules = _rules(environment, Scene(), delay, record)
-    if isinstance(learner, INF) and not delay:
+    if type(learner) is INF and not delay:
         # Tracing a round would only slow the first call, and `init` shows a hidden tracer.
         witness = _first_state(learner, arms) if isinstance(origin, SimulationState) else None
-        return Rehearsal(rules, arms, arms, record * learner.plays, shapes_of(None), witness)
+        return Rehearsal(rules, arms, arms, record * learner.plays, shapes_of_queue(None), witness)
     # One instance on one device stands for a batch, which may be sharded.
     return _trace_round(learner, _coins(arms), delay, record)._replace(rules=rules)
 
@@ -82,7 +82,13 @@ def _one_round(
     run = started(problem, state, key)
     run, log = Game(problem, Tile(run, zero, key, zero)).play(run, zero)
     entries = environment.arms if problem.takes_runs else sum(_sizes((run.belief, run.counts)))
-    return problem.rules, entries, max(_sizes(run)), record * max(_sizes(log)), shapes_of(run.queue)
+    return (
+        problem.rules,
+        entries,
+        max(_sizes(run)),
+        record * max(_sizes(log)),
+        shapes_of_queue(run.queue),
+    )
 
 
 def _rules(environment: Environment, scene: Scene, delay: int, record: bool) -> Rules:

@@ -11,10 +11,11 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxpot._errors import Requirement, is_traced
 from jaxpot.bandits.environments import Environment, Oblivious, has_constant_gaps
-from jaxpot.bandits.feedback import shapes_of
+from jaxpot.bandits.feedback import shapes_of_queue
 from jaxpot.bandits.regret import Comparator, gaps_of
 from jaxpot.bandits.rehearsal import Rehearsal
 from jaxpot.bandits.results import DelayedState, SimulationState
+from jaxpot.bandits.scenes import start_of
 from jaxpot.online.arms import Sum
 from jaxpot.online.interface import Learner
 from jaxpot.online.learner import INF, LearnerState
@@ -36,8 +37,12 @@ def remember(state: SimulationState, environment: Environment) -> None:
         object.__setattr__(state, "_played_against", environment)
 
 
-def check_fit(
-    learner: Learner, state: SimulationState, shape: tuple[int, ...], rehearsal: Rehearsal
+def check_state(
+    learner: Learner,
+    environment: Environment,
+    state: SimulationState,
+    shape: tuple[int, ...],
+    rehearsal: Rehearsal,
 ) -> None:
     """Refuse a state that comes from another kind of simulation."""
     if state.counts.shape != shape:
@@ -49,16 +54,35 @@ def check_fit(
     if jax.tree.structure(fresh) != jax.tree.structure(state.learner):
         raise ValueError("`state` comes from a learner with other parts than this one.")
     queue, run_axes = state.queue if isinstance(state, DelayedState) else None, len(shape) - 1
+    if type(environment).init is not Environment.init:
+        _check_environment(environment, state.environment, run_axes)
     delay = 0 if queue is None else queue.slots.arms.shape[run_axes] - 1
     drawn = queue is not None and queue.links is not None
     if (delay, drawn) != (rehearsal.rules.delay, rehearsal.rules.drawn_delays):
         kind = "drawn delays" if drawn else "a fixed delay"
         raise ValueError(f"`state` comes from a simulation with {kind} and `delay={delay}`.")
-    if shapes_of(queue, run_axes) != rehearsal.queue_shapes:
+    if shapes_of_queue(queue, run_axes) != rehearsal.queue_shapes:
         raise ValueError(
             "The late losses in `state` were kept for another kind of learner, or for an "
             "environment with other contexts or masks of available arms."
         )
+
+
+def _check_environment(environment: Environment, kept: Any, run_axes: int) -> None:
+    fresh = eqx.filter_eval_shape(start_of, environment, jax.ShapeDtypeStruct((2,), jnp.uint32))
+    wanted = jax.tree.map(lambda x: list(jnp.shape(x)), fresh)
+    given = jax.tree.map(lambda x: list(x.shape[run_axes:]), kept)
+    if fresh is not None and wanted != given:
+        raise ValueError(
+            f"{type(environment).__name__} keeps a state of shape {wanted}, but `state` comes from "
+            f"another kind of environment, and holds {given}."
+        )
+
+
+@eqx.filter_jit
+def _has_plays(state: SimulationState, plays: int) -> Bool[Array, ""]:
+    """Whether an INF's probabilities sum to `plays`. Those of a run that is NaN pass."""
+    return ~jnp.any(abs(state.learner.belief.probabilities.sum(-1) - plays) > 0.5)
 
 
 @eqx.filter_jit
@@ -71,12 +95,18 @@ def progress_of(state: SimulationState, plays: int) -> tuple[Int[Array, ""], Any
 
 
 def can_go_on(
-    learner: Learner, played: Array, tuned_for: Any, rounds: int, horizon: int | None
+    learner: Learner,
+    state: SimulationState,
+    played: Array,
+    tuned_for: Any,
+    rounds: int,
+    horizon: int | None,
 ) -> Iterator[Requirement]:
     """What must hold for `rounds` more rounds, after those `played`."""
     yield played < 2**31 - 1 - rounds, "A run has at most 2^31 - 2 rounds."
     if not isinstance(learner, INF):
         return
+    yield _has_plays(state, learner.plays), "`state` comes from a learner with other `plays`."
     if horizon is not None:
         message = "`horizon` differs from the one that this simulation started with."
         yield tuned_for == float(horizon), message

@@ -14,7 +14,7 @@ from jaxpot._backend.barriers import fusion_barrier
 from jaxpot._backend.first_axis import first_axis_index
 from jaxpot._backend.gpu_kernels import end_kernel
 from jaxpot._backend.short_axes import UNROLL
-from jaxpot.bandits.environments import Oblivious, Source, tosses_coins
+from jaxpot.bandits.environments import Source, is_oblivious, tosses_coins
 from jaxpot.bandits.faults import DELAY_OUT_OF_RANGE, LOSS_NOT_FINITE, NO_FAULTS, Faults, unless
 from jaxpot.bandits.feedback import Cursor, Feedback, Queue
 from jaxpot.bandits.problem import Log, Problem, Runs, Tile
@@ -36,7 +36,7 @@ class Game:
         self.learner, self.environment, _, self.rules = problem
         self.player = problem.player(skip_idle=skip_idle, fixed_steps=fixed_steps)
         self.source, self.gaps = None, None
-        if isinstance(self.environment, Oblivious):
+        if is_oblivious(self.environment):
             self.source = self.environment._source(tile.instances, tile.key.ndim - 1)
             if self.rules.comparator is Comparator.ALWAYS_BEST:
                 self.gaps = gaps_of(self.source(jnp.int32(1), tile.key[:1])[1], self.learner.plays)

@@ -103,12 +103,12 @@ def simulate(
     if state is None:
         played, tuned_for = np.int32(0), origin.horizon if isinstance(learner, INF) else None
     else:
-        resuming.check_fit(learner, state, (*shape, arms), rehearsal)
+        resuming.check_state(learner, environment, state, (*shape, arms), rehearsal)
         played, tuned_for = resuming.progress_of(state, learner.plays)
         origin, comparator, requirements = resuming.carry_regret_over(
             state, played, environment, rules.comparator, learner.plays
         )
-        requirements[:0] = resuming.can_go_on(learner, played, tuned_for, rounds, horizon)
+        requirements[:0] = resuming.can_go_on(learner, state, played, tuned_for, rounds, horizon)
         origin = sharding.place(origin, sharding.by_run)
         rules = dataclasses.replace(rules, comparator=comparator)
     if isinstance(environment, Replay):
@@ -122,7 +122,7 @@ def simulate(
     start = tiles.Start(origin, played, key)
     result, passed = _play(problem, start, reported, sharding, rehearsal.entries, traced, progress)
     if traced:
-        return gradients.guard_result(result, learner, environment)
+        return gradients.guard_result(result, learner, environment, (origin, rehearsal.witness))
     result = require_all(result, list(zip(np.asarray(passed), messages_for(learner), strict=True)))
     resuming.remember(result.state, environment)
     return result

@@ -89,8 +89,20 @@ def defines(learner: Learner, method: str) -> bool:
     return getattr(type(learner), method) is not getattr(Learner, method)
 
 
+def overrides(instance: Any, *names: str) -> bool:
+    """Whether a user's class supplies any of these attributes. No shortcut may then skip them."""
+    classes = type(instance).__mro__
+    owners = (next((cls for cls in classes if name in vars(cls)), Learner) for name in names)
+    return any(not owner.__module__.startswith("jaxpot.") for owner in owners)
+
+
 def takes(method: Any, keyword: str) -> bool:
-    return _takes(method.__func__, keyword)
+    return _takes(_function_of(method), keyword)
+
+
+def _function_of(method: Any) -> Callable:
+    """The function as it was written. Under `eqx.filter_jit`, a bound method is a partial."""
+    return inspect.unwrap(getattr(method, "__func__", getattr(method, "func", method)))
 
 
 @functools.lru_cache(1024)
@@ -108,6 +120,6 @@ def call(method: Any, *arguments: Any, **offered: Any) -> Any:
 def call_in_round(method: Any, *arguments: Any, where: ArrayLike | None, context: Any) -> Any:
     """As `call`, for a method that picks arms: it may ignore a context, but not a mask."""
     if where is not None and not takes(method, "where"):
-        name = method.__func__.__qualname__
+        name = _function_of(method).__qualname__
         raise ValueError(f"Some arms may be unavailable, so `{name}` must take `where=`.")
     return call(method, *arguments, where=where, context=context)

@@ -14,7 +14,7 @@ from jaxpot._backend.barriers import fusion_barrier
 from jaxpot._backend.gpu_kernels import end_kernel
 from jaxpot._errors import is_traced, require_all
 from jaxpot.checks import WrongType, count
-from jaxpot.online.aggregators import FTRL, OMD, RelativeSums
+from jaxpot.online.aggregators import FTRL, RelativeSums
 from jaxpot.online.arms import Mask, PerArm, PerRun, by_arm, indicator, total
 from jaxpot.online.estimators import FullInformation, ImplicitExploration, ImportanceWeighted
 from jaxpot.online.inputs import (
@@ -24,10 +24,10 @@ from jaxpot.online.inputs import (
     checked_outcome,
     impossible_arm,
 )
-from jaxpot.online.interface import Learner
+from jaxpot.online.interface import Learner, overrides
 from jaxpot.online.parts import Aggregator, Estimator, Round, Schedule, Step
 from jaxpot.online.projection import is_smooth, is_sparse, project, project_on_available
-from jaxpot.online.schedules import Anytime, BuiltInSchedule, ScheduleLike, as_schedule
+from jaxpot.online.schedules import Anytime, ScheduleLike, as_schedule
 from jaxpot.printing import Brief
 from jaxpot.simplex import Potential
 
@@ -196,8 +196,15 @@ class INF(Learner):
     @property
     def _broadcasts(self) -> bool:
         """Whether the private methods take a belief that has axes of runs after its own."""
+        return all(
+            part.broadcasts and (overrides(part, "broadcasts") or _is_built_in(part))
+            for part in self._parts
+        )
+
+    @property
+    def _parts(self) -> list[Schedule | Aggregator | Estimator]:
         parts = self.learning_rate, self.aggregator, self.estimator, self.mix
-        return all(part is None or part.broadcasts for part in parts)
+        return [part for part in parts if part is not None]
 
     def _distribution(self, state: LearnerState, where: Mask | None = None) -> PerArm:
         """`probabilities`, for use in a compiled loop."""
@@ -275,9 +282,9 @@ class INF(Learner):
         for schedule, own in (self.learning_rate, belief.learning_rate), (self.mix, belief.mix):
             if schedule is not None:
                 yield functools.partial(schedule.value, own, round)
-            if not isinstance(schedule, BuiltInSchedule | None):
+            if schedule is not None and not _is_built_in(schedule):
                 yield functools.partial(schedule.update, own, step, row)
-        if not isinstance(self.aggregator, FTRL | OMD):
+        if not _is_built_in(self.aggregator):
             yield functools.partial(self.aggregator.scores, belief.aggregator, number)
             yield functools.partial(self.aggregator.update, belief.aggregator, step, row)
         yield functools.partial(self.estimator.estimate, step)
@@ -286,12 +293,10 @@ class INF(Learner):
     def _ignores_zero_losses(self) -> bool:
         """Whether losses of 0 change nothing, in a round after which the rate stays."""
         return (
-            isinstance(self.aggregator, FTRL | OMD)
+            all(map(_is_built_in, self._parts))
             and isinstance(
                 self.estimator, ImportanceWeighted | ImplicitExploration | FullInformation
             )
-            and isinstance(self.mix, BuiltInSchedule | None)
-            and isinstance(self.learning_rate, BuiltInSchedule)
             and not isinstance(self.learning_rate, Anytime)
         )
 
@@ -316,6 +321,11 @@ class INF(Learner):
 
     def _mix(self, state: Any, round: Round) -> PerRun:
         return jnp.zeros(()) if self.mix is None else _within(self.mix.value(state, round), 1)
+
+
+def _is_built_in(part: Schedule | Aggregator | Estimator) -> bool:
+    """Whether it runs only this library's methods, as a subclass of a built-in part may not."""
+    return not overrides(part, "init", "value", "scores", "estimate", "update")
 
 
 def _within(value: ArrayLike, most: float) -> PerRun:

@@ -152,6 +152,54 @@ def test_a_traced_value_may_hide_in_a_learner_s_closure():
     np.testing.assert_allclose(jax.vmap(regret)(jnp.array([0.0, 0.5])), [0, 200], rtol=0.03)
 
 
+class Closed(Bernoulli):  # pyright: ignore[reportGeneralTypeIssues]
+    def draw_available(self, state, t, key):
+        return jnp.array([True, False, True, True])
+
+
+class Deaf(INF):  # pyright: ignore[reportGeneralTypeIssues]
+    @eqx.filter_jit
+    def update(self, state, arm, loss, where):
+        return state
+
+
+def test_a_subclass_of_a_built_in_learner_or_environment_is_obeyed():
+    result = simulate(Deaf(jp.Exponential(), 1.0), Closed(MEANS), ROUNDS, key=KEY)
+    np.testing.assert_allclose(result.regret[0, -1], ROUNDS * (0.6 - 0.5), rtol=1e-5)
+
+
+@pytest.mark.parametrize("runs", [1, pytest.param(3, marks=pytest.mark.thorough)])
+def test_a_subclass_of_a_built_in_part_sees_every_round_of_one_run(runs):
+    class Taxed(bandits.FullInformation):  # pyright: ignore[reportGeneralTypeIssues]
+        def estimate(self, step):
+            return step.losses + jnp.arange(step.losses.size, dtype=float)
+
+    learner = INF(jp.Exponential(), 0.1, estimator=Taxed())
+    state = simulate(learner, Bernoulli([0, 0]), 10, runs, key=KEY).state.learner
+    np.testing.assert_allclose(state.belief.probabilities[:, 1], 1 / (1 + np.e), rtol=1e-5)
+
+
+def test_a_learner_that_is_charged_its_arms_has_no_derivative():
+    class PerturbedLeader(bandits.Learner):
+        rate: jax.Array
+        sees_all = True
+
+        def init(self, arms, horizon=None):
+            return jnp.zeros(arms)
+
+        def sample(self, state, key):
+            return jax.random.categorical(key, -self.rate * state[None])[0]
+
+        def update(self, state, arm, loss):
+            return state + loss
+
+    def regret(rate):
+        return simulate(PerturbedLeader(rate), Bernoulli(MEANS), 10, key=KEY).regret[0, -1]
+
+    with pytest.raises(ValueError, match="`sample` of its own"):
+        jax.eval_shape(jax.grad(regret), 0.1)
+
+
 class Unnormalised(Scribe):
     def probabilities(self, state):
         return jnp.ones(4)
@@ -175,6 +223,7 @@ class Deserted(World):
         (Unnormalised(), Bernoulli(MEANS), "do not sum"),
         (Scribe(), Bernoulli([0, 1]), r"must have shape \(2,\)"),
         (Drifting(), Bernoulli(MEANS), "keep the types"),
+        (Scribe(), Closed([MEANS, MEANS]), "batch of instances"),
         (Scribe(), Deserted(), "no available arm"),
         (Scribe(), World(longest_delay=2), "above `delay`"),
         (bandits.ucb(), bandits.Gaussian(MEANS), r"outside \[0, 1\]"),

@@ -292,6 +292,8 @@ def exp3_on(environment, rounds=10, runs=1, **options):
         (lambda: resume(bandits.poly_inf(), horizon=510), "differs"),
         (lambda: resume(bandits.adahedge()), "other parts"),
         (lambda: resume(bandits.tsallis_inf(), Bernoulli([0, 1])), "shape"),
+        (lambda: resume(bandits.osmd(2)), "other `plays`"),
+        (lambda: resume(bandits.tsallis_inf(), Spiteful(4)), "Spiteful keeps a state"),
         (lambda: resume(bandits.tsallis_inf(), delay=3), "`delay=0`"),
         (lambda: exp3_on(Bernoulli(MEANS), delay=-1), "delay must be a whole number from 0"),
         (lambda: exp3_on(Bernoulli(MEANS), 10, 1024, delay=10**7), "shorter delay"),
