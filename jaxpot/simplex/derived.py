@@ -34,6 +34,13 @@ def parameter_tangent(function: Callable[[Any], Array], parameters: Any, tangent
     return eqx.filter_jvp(function, (parameters,), (tangents,))[1]
 
 
+def times_slope(tangent: Array, slope: Array) -> Array:
+    """Their product, in which a tangent or cotangent of 0 stays 0 at an infinite slope."""
+    infinite, largest = jnp.isinf(slope), jnp.finfo(slope.dtype).max
+    first = jnp.where(infinite, jnp.copysign(largest, slope), slope)
+    return tangent * first * jnp.where(infinite, largest, 1)
+
+
 def _broadcast(function: Callable[[Entries], Entries], x: Entries) -> Entries:
     """Give `x` the shape and dtype that the function's parameters give its result."""
     result = jax.eval_shape(function, x)

@@ -11,7 +11,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
-from jaxpot.simplex.derived import is_zero, parameter_tangent
+from jaxpot.simplex.derived import is_zero, parameter_tangent, times_slope
 from jaxpot.simplex.interface import AbstractPotential
 from jaxpot.simplex.rows import Entries, PerRow
 
@@ -50,5 +50,5 @@ def _entrywise_jvp(primals: tuple, tangents: tuple, *, function: Callable) -> tu
         slope, d_parameter = slope_in_parameter(
             lambda p: function(p, *arrays), potential, d_potential
         )
-        d_value += slope * d_parameter
+        d_value += times_slope(d_parameter, slope)
     return value, d_value

@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxpot.simplex.derived import is_zero, parameter_tangent
+from jaxpot._backend.tuning import by_platform
+from jaxpot.simplex.derived import is_zero, parameter_tangent, times_slope
 from jaxpot.simplex.entrywise import entrywise, slope_in_parameter
 from jaxpot.simplex.implicit import solve
 from jaxpot.simplex.interface import AbstractPotential
@@ -82,10 +83,7 @@ def _primal_jvp(primals: tuple, tangents: tuple) -> tuple[Entries, Entries]:
     value = _primal(potential, z)
     d_value = jnp.zeros_like(value)
     if d_z is not None:
-        slope, largest = _apart_from_zero(potential.inverse, z), jnp.finfo(z.dtype).max
-        # A slope of -inf is two finite factors, so that a tangent of 0 stays 0.
-        infinite = slope == -jnp.inf
-        d_value += d_z * jnp.where(infinite, -largest, slope) * jnp.where(infinite, largest, 1)
+        d_value += times_slope(d_z, _apart_from_zero(potential.inverse, z))
     if not is_zero(d_potential):
         d_value += parameter_tangent(
             lambda p: _apart_from_zero(p.primal, z), potential, d_potential
@@ -142,7 +140,15 @@ def _centred_loss(
 ) -> PerRow:
     """The loss of y - origin; with no target, its dual."""
     dual = potential._centred_dual(rows, solution) if rows.plain and rows.y.size != 0 else None
-    if dual is not None:
+
+    def term_by_term() -> PerRow:
+        gain = jnp.where(solution.p == 0, 0, rows.y - solution.origin) * solution.p
+        return rows.sum(gain + _explicit_terms(potential, rows, solution, target))
+
+    if dual is None:
+        return term_by_term()
+
+    def closed_form() -> PerRow:
         if target is None:
             gap = 0
         elif target.is_labels:
@@ -150,8 +156,9 @@ def _centred_loss(
         else:
             gap = rows.sum(_target_terms(potential, rows, solution, target))
         return rows.nan_if_invalid(jnp.where(solution.has_entries(), dual + gap, 0))
-    gain = jnp.where(solution.p == 0, 0, rows.y - solution.origin) * solution.p
-    return rows.sum(gain + _explicit_terms(potential, rows, solution, target))
+
+    # A GPU adds the terms in the kernel that solves the row. The closed form would cost it passes.
+    return by_platform(cpu=closed_form, plain=term_by_term)
 
 
 @_centred_loss.def_jvp

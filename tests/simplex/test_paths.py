@@ -53,6 +53,22 @@ def test_a_gpu_loops_only_in_the_fallback():
     assert "stablehlo.while" not in program(3.0, (4, 512), "cuda")
 
 
+@pytest.mark.parametrize("alpha", [1.0, 1.5])
+def test_a_gpu_has_the_same_loss_without_the_closed_form(alpha, monkeypatch, quick_compilation):
+    y, labels = np.float32(np.random.default_rng(0).normal(size=(4, 9))), np.array([0, 3, -1, 8])
+    y[:, 5] = -np.inf
+
+    def loss(y):
+        return jp.Tsallis(alpha).loss(y, labels, label_smoothing=0.1)
+
+    assert "gather" not in jax.jit(loss).trace(y).lower(lowering_platforms=("cuda",)).as_text()
+    expected = loss(y)
+    monkeypatch.setenv("JAXPOT_PLAIN", "1")
+    jax.clear_caches()
+    np.testing.assert_allclose(loss(y), expected, rtol=1e-5)
+    jax.clear_caches()
+
+
 @pytest.fixture(scope="module")
 def without_fallback(quick_compilation):
     """Run a GPU's program, in which any row that the fixed steps leave unsolved becomes NaN."""
