@@ -79,7 +79,8 @@ def sample(key: PRNGKeyArray, p: Entries, axis: int, shape: tuple[int, ...] | No
         mass = p.sum(0, keepdims=True)
         if isinstance(p.shape[0], int):
             bits = jax.random.bits(key, (2, *shape), jnp.uint32)
-            drawn = draw(jnp.broadcast_to(p / mass, (len(p), *shape)), 1, (bits[0], bits[1]))[0]
+            with jax.numpy_rank_promotion("allow"):  # It broadcasts a row's numbers along the row.
+                drawn = draw(jnp.broadcast_to(p / mass, (len(p), *shape)), 1, (bits[0], bits[1]))[0]
         else:
             # `draw` cannot search a row of symbolic length. The extra bits serve its rare entries.
             drawn = jax.random.categorical(key, jnp.log(p), 0, shape, mode="high")
