@@ -2,7 +2,6 @@ import dataclasses
 import json
 import math
 import os
-import signal
 import subprocess
 import sys
 from unittest import mock
@@ -117,7 +116,7 @@ def estimate(value, lower=0.0, upper=9.0, **others):
 
 
 def interrupt():
-    signal.raise_signal(signal.SIGINT)
+    raise KeyboardInterrupt  # Not a real SIGINT, which a job in the background ignores.
 
 
 def test_each_better_answer_replaces_the_file(run, scripted):

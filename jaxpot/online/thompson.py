@@ -42,7 +42,7 @@ def thompson() -> Thompson:
 
     >>> learner = jp.bandits.thompson()
     >>> state = learner.update(learner.init(arms=2), arm=0, loss=1.0)
-    >>> print(learner.probabilities(state).round(3))
+    >>> print(np.round(learner.probabilities(state).tolist(), 3))
     [0.333 0.667]
     """
     return Thompson()
