@@ -17,6 +17,7 @@ from jaxpot._backend.fused_loop import is_arithmetic
 from jaxpot.bandits.faults import IMPOSSIBLE_ARM, NO_DISTRIBUTION, NO_FAULTS, Faults, unless
 from jaxpot.bandits.feedback import Feedback
 from jaxpot.bandits.scenes import Scene, as_key
+from jaxpot.checks import WrongType
 from jaxpot.online.arms import PerArm, by_arm, indicator
 from jaxpot.online.baselines import Baseline
 from jaxpot.online.interface import Learner, call, call_in_round, defines, overrides, takes
@@ -228,7 +229,7 @@ class PublicPlayer(Player):
         arms = call_in_round(method, belief, as_key(seed), where=scene.where, context=scene.context)
         arms, shape = jnp.asarray(arms), () if plays == 1 else (plays,)
         if arms.shape != shape or arms.dtype.kind not in "iu":
-            raise ValueError(
+            raise (ValueError if arms.dtype.kind in "iu" else WrongType)(
                 f"`sample` must return integers of shape {shape}, not {arms.dtype} of shape "
                 f"{arms.shape}."
             )

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int, PRNGKeyArray, UInt32
 
 from jaxpot.bandits.environments import Environment
+from jaxpot.checks import WrongType
 from jaxpot.online import noise
 from jaxpot.online.arms import Mask
 from jaxpot.online.inputs import checked_mask
@@ -56,7 +57,7 @@ def scene_of(environment: Environment, state: Any, t: Array, key: RunKey) -> Sce
     if delay is not None:
         delay = jnp.asarray(delay)
         if delay.ndim or delay.dtype.kind not in "iu":
-            raise ValueError(
+            raise (ValueError if delay.dtype.kind in "iu" else WrongType)(
                 f"`draw_delay` must return one integer, not {delay.dtype} of shape {delay.shape}."
             )
         delay = jnp.clip(delay.astype(int), -1, 2**31 - 1).astype(jnp.int32)

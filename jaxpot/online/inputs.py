@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxpot._errors import Requirement, is_traced
-from jaxpot.checks import count
+from jaxpot.checks import WrongType, count
 
 SEVERAL_RUNS = "This state holds several runs. Pick one, or use `jax.vmap`."
 OUTSIDE_UNIT_RANGE = "A loss is outside [0, 1], which this learner needs. Rescale the losses."
@@ -39,7 +39,7 @@ def checked_mask(
         return None, []
     mask = _as_array(where)
     if mask.shape != (arms,) or mask.dtype != bool:
-        raise ValueError(
+        raise (ValueError if mask.dtype == bool else WrongType)(
             f"The available arms must be booleans of shape ({arms},), not {mask.dtype} of shape "
             f"{mask.shape}."
         )
@@ -79,7 +79,8 @@ def checked_outcome(
         return Outcome(_as_array(0, np.int32), loss, None, mask, requirements)
     played = _as_array(arm)
     if played.shape != shape or played.dtype.kind not in "iu":
-        raise ValueError(f"`arm` must be integers of shape {shape}, not {arm!r}.")
+        error = ValueError if played.dtype.kind in "iu" else WrongType
+        raise error(f"`arm` must be integers of shape {shape}, not {arm!r}.")
     played = played.astype(int).clip(-1, arms).astype(np.int32)
     requirements.append((((played >= 0) & (played < arms)).all(), impossible_arm(arms)))
     if probability is not None:

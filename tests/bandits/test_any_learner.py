@@ -9,6 +9,7 @@ import pytest
 import jaxpot as jp
 from jaxpot import bandits
 from jaxpot.bandits import INF, Bernoulli, simulate
+from jaxpot.checks import WrongType
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 
@@ -232,3 +233,26 @@ class Deserted(World):
 def test_mistakes_are_named(learner, world, message):
     with pytest.raises(ValueError, match=message):
         simulate(learner, world, 10, key=KEY)
+
+
+class Vague(World):
+    delay: float = 0.5
+
+    def draw_delay(self, state, t, key):
+        return self.delay
+
+
+@pytest.mark.parametrize(
+    ("call", "wrong_type", "wrong_shape"),
+    [
+        (lambda x: bandits.ucb().update(bandits.ucb().init(2), x, 0.5), 1.0, [0, 1]),
+        (lambda x: bandits.ucb().sample(bandits.ucb().init(2), KEY, where=x), [0, 1], [True]),
+        (lambda x: simulate(Stubborn(x), World(), 5, key=KEY), 1.0, (0, 1)),
+        (lambda x: simulate(Stubborn(0), Vague(delay=x), 5, key=KEY, delay=1), 0.5, (0, 1)),
+    ],
+)
+def test_a_wrong_type_is_told_from_a_wrong_shape(call, wrong_type, wrong_shape):
+    for value, kind in (wrong_type, WrongType), (wrong_shape, ValueError):
+        with pytest.raises(ValueError, match=r"integer|booleans") as error:
+            call(value)
+        assert error.type is kind
