@@ -17,6 +17,8 @@ from jaxpot.bandits.rehearsal import Rehearsal
 from jaxpot.bandits.results import DelayedState, SimulationState
 from jaxpot.bandits.scenes import start_of
 from jaxpot.online.arms import Sum
+from jaxpot.online.contextual import ContextualState
+from jaxpot.online.experts import Exp4
 from jaxpot.online.interface import Learner
 from jaxpot.online.learner import INF, LearnerState
 from jaxpot.online.schedules import Tuned
@@ -90,8 +92,13 @@ def progress_of(state: SimulationState, plays: int) -> tuple[Int[Array, ""], Any
     """The rounds played and an INF's horizon, which all runs share."""
     whole, rest = jnp.divmod(state.counts, plays)
     rounds = whole.sum(-1, whole.dtype) + rest.sum(-1, rest.dtype) // plays
-    horizon = state.learner.horizon if isinstance(state.learner, LearnerState) else None
-    return jax.tree.map(jnp.max, (rounds, horizon))
+    return jax.tree.map(jnp.max, (rounds, horizon_of(state.learner)))
+
+
+def horizon_of(state: Any) -> Float[Array, "*runs"] | None:
+    """The horizon in the state of an INF, or of the one that weighs EXP4's experts."""
+    state = state.fit if isinstance(state, ContextualState) else state
+    return state.horizon if isinstance(state, LearnerState) else None
 
 
 def can_go_on(
@@ -104,9 +111,12 @@ def can_go_on(
 ) -> Iterator[Requirement]:
     """What must hold for `rounds` more rounds, after those `played`."""
     yield played < 2**31 - 1 - rounds, "A run has at most 2^31 - 2 rounds."
-    if not isinstance(learner, INF):
+    if isinstance(learner, INF):
+        yield _has_plays(state, learner.plays), "`state` comes from a learner with other `plays`."
+    elif isinstance(learner, Exp4):
+        learner = learner._forecaster(state.learner.arms)
+    else:
         return
-    yield _has_plays(state, learner.plays), "`state` comes from a learner with other `plays`."
     if horizon is not None:
         message = "`horizon` differs from the one that this simulation started with."
         yield tuned_for == float(horizon), message

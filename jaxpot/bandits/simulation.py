@@ -24,7 +24,6 @@ from jaxpot.bandits.sharding import REPLICATED, RunSharding, sharding_for
 from jaxpot.checks import WrongType, check_type, count
 from jaxpot.online.inputs import checked_delay
 from jaxpot.online.interface import Learner, defines
-from jaxpot.online.learner import INF
 
 # The most entries that one device holds of any array of a result: 8 GiB in float32.
 _MOST_ENTRIES = 2**31 - 1
@@ -101,7 +100,7 @@ def simulate(
 
     requirements: list[Requirement] = []
     if state is None:
-        played, tuned_for = np.int32(0), origin.horizon if isinstance(learner, INF) else None
+        played, tuned_for = np.int32(0), resuming.horizon_of(origin)
     else:
         resuming.check_state(learner, environment, state, (*shape, arms), rehearsal)
         played, tuned_for = resuming.progress_of(state, learner.plays)

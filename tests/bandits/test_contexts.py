@@ -324,6 +324,21 @@ def test_a_resumed_run_is_the_whole_run():
     assert_allclose(whole.regret[:, -1], rest.regret[:, -1], 1e-6)
 
 
+@pytest.mark.parametrize(("horizon", "message"), [(None, "past the horizon"), (8, "differs")])
+def test_exp4_keeps_to_the_horizon_of_its_forecaster(horizon, message):
+    learner = exp4(advice, experts=EXPERTS, forecaster=bandits.hedge())
+    first = simulate(learner, DATA, 2, key=KEY, horizon=4)
+    with pytest.raises(ValueError, match=message):
+        simulate(learner, DATA, 3, state=first.state, horizon=horizon)
+    assert simulate(learner, DATA, 2, state=first.state).counts.sum() == 4
+
+
+def test_the_least_loss_is_played_however_xla_rounds_it():
+    # With quick compilation, XLA computes these bounds twice and rounds them differently.
+    result = simulate(LIN_UCB, DATA, ROUNDS, 2, key=KEY, checkpoints=1)
+    assert np.isfinite(result.regret).all() and (result.counts > 0).all()
+
+
 def chances(learner, context=X):
     return learner.probabilities(learner.init(ARMS), context=context)
 
