@@ -29,8 +29,8 @@ class Evaluations:
             graph = jp.RegionGraph([edges, np.arange(self.side**2)[:, None]], states)
             shapes = graph.structure.table_shapes
             energies = [jnp.asarray(rng.standard_normal(shape), jnp.float32) for shape in shapes]
-            arguments = graph, energies, jp.Tsallis(self.alpha), self.beta
-            calls.append(functools.partial(jp.relax, *arguments, tol=TOLERANCE))
+            arguments = graph, energies, jp.Tsallis(self.alpha)
+            calls.append(functools.partial(jp.relax, *arguments, beta=self.beta, tol=TOLERANCE))
             found = calls[-1]()
             gaps = np.sum(found.factor_marginals[0], 2) - np.asarray(found.marginals)[edges[:, 0]]
             np.testing.assert_allclose(gaps, 0, atol=1.01 * TOLERANCE)
