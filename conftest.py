@@ -1,5 +1,6 @@
 """Fixtures for the tests, and the names that docstring examples may use."""
 
+import gc
 import os
 import types
 from pathlib import Path
@@ -44,6 +45,12 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: (modules[item.path], MODES.index(_mode(item))))
     # The site runs the notebooks, for minutes. The other workers share the rest meanwhile.
     items.sort(key=lambda item: item.name != "test_site")
+
+
+def pytest_collection_finish():
+    # Tracing makes millions of objects, and the collector's passes would take a sixth of the time.
+    gc.freeze()
+    gc.set_threshold(100_000)
 
 
 @pytest.fixture(scope="session")
@@ -92,6 +99,7 @@ def _release_compiled_code(request):
     yield
     if "jaxpot" not in request.path.relative_to(request.config.rootpath).parts:
         jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture(autouse=True, scope="session")
