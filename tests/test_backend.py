@@ -114,6 +114,7 @@ def test_without_its_primitive_a_host_gradient_keeps_its_value(monkeypatch):
         host_gradient.gradient_on_host(np.multiply, X[0], X[1])
 
 
+@pytest.mark.thorough
 def test_moved_modules_cost_no_import_and_no_answer():
     program = """
 import sys, equinox, jax, optax

@@ -171,6 +171,7 @@ def test_rows_of_different_machines_do_not_mix(write, tmp_path):
     assert [row["ratio"] for row in saved["rows"]] == [2, 3]
 
 
+@pytest.mark.thorough
 def test_the_other_side_of_a_comparison_imports_the_other_checkout(tmp_path):
     (tmp_path / "jaxpot").mkdir()
     (tmp_path / "jaxpot" / "__init__.py").write_text("read_model = lambda _: bytearray(10**8)")

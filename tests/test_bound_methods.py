@@ -6,9 +6,12 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import jaxpot as jp
 from jaxpot._module import Module
+
+pytestmark = pytest.mark.usefixtures("quick_compilation")
 
 
 def test_every_public_module_has_the_base_class():

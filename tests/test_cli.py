@@ -12,6 +12,8 @@ import pytest
 import jaxpot as jp
 from jaxpot.cli import main
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 MARKOV = "MARKOV 2 2 3 2 1 0 2 0 1 2 1 2 6 1 2 3 4 5 6"
 
 

@@ -7,6 +7,8 @@ import pytest
 
 import jaxpot as jp
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 CHAIN = jp.ising(jp.lattice(4), 0.5)
 GRAPH = jp.RegionGraph(CHAIN.scopes, CHAIN.states)
 LOG_Z = np.log(2 * (2 * np.cosh(0.5)) ** 3)

@@ -15,6 +15,8 @@ import jaxpot as jp
 from benchmarks import entry_points
 from benchmarks.suites.bandits import PRESETS
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 POTENTIALS = {
     "softmax": jp.Exponential,
     "α = 0.5": lambda: jp.Tsallis(0.5),
@@ -86,6 +88,7 @@ def test_contextual_learners():
     trace(entry_points.contextual(), gradient=False)
 
 
+@pytest.mark.thorough
 def test_inference():
     # Tracing these is slow, so each kind of region gets one of the two modes.
     regions = "Bethe" if jnp.zeros(()).dtype == jnp.float64 else "plaquettes"

@@ -80,6 +80,7 @@ def test_regret_matches_its_definition(arms, plays):
     np.testing.assert_allclose(result.regret[19], expected, rtol=2e-5, atol=1e-5)
 
 
+@pytest.mark.usefixtures("quick_compilation")
 def test_a_chunk_that_has_not_converged_is_played_again(monkeypatch, fresh_traces):
     monkeypatch.setenv("JAXPOT_PLAIN", "1")
     monkeypatch.setattr(projection, "_STEPS", 1)

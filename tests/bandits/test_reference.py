@@ -6,6 +6,8 @@ import pytest
 
 from jaxpot import bandits
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 # The mean and standard deviation of one run, with 8 arms and 10,000 rounds.
 REFERENCE = {
     "hedge": (bandits.hedge(), (53.6, 8.6), (51.7, 3.9)),

@@ -11,6 +11,8 @@ from jaxpot import bandits
 from jaxpot.bandits import INF, Bernoulli, FullInformation, Replay, simulate, simulation
 from jaxpot.online import noise
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 KEY = jax.random.key(0)
 MEANS = np.array([0.6, 0.3, 0.5, 0.7])
 TABLE = np.random.default_rng(0).uniform(size=(60, 4))

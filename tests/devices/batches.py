@@ -6,7 +6,15 @@ import numpy as np
 from jax.sharding import PartitionSpec
 
 import jaxpot as jp
-from tests.devices.tools import assert_same, collectives, fetch, processes_only, put, simulated_only
+from tests.devices.tools import (
+    assert_same,
+    collectives,
+    fetch,
+    processes_only,
+    put,
+    simulated_only,
+    thorough,
+)
 
 
 def compare(mesh, method, count):
@@ -45,5 +53,6 @@ def check_a_batch_of_solves(mesh):
 
 
 @processes_only
+@thorough
 def check_a_batch_of_diffusions(mesh):
     compare(mesh, jp.diffuse, 2)

@@ -24,7 +24,7 @@ def cases():
             if name.startswith("check_") and check.__module__ == module.__name__:
                 clusters = getattr(check, "clusters", ("simulated", "processes"))
                 for cluster in clusters:
-                    is_usual = cluster == clusters[0] and cluster != "eight"
+                    is_usual = cluster == clusters[0] and not hasattr(check, "is_thorough")
                     marks = () if is_usual else pytest.mark.thorough
                     label = f"{path.stem}.{name}-{cluster}"
                     yield pytest.param(check, cluster, id=label, marks=marks)
@@ -44,6 +44,7 @@ def test_on_devices(clusters, check, cluster):
         pytest.fail(failure, pytrace=False)
 
 
+@pytest.mark.thorough
 def test_the_recipe_for_a_cluster(quick_compilation):
     cluster = Cluster(2, 4)
     try:

@@ -22,10 +22,16 @@ def processes_only(check):
     return check
 
 
+def thorough(check):
+    """Run a slow check only among the `thorough` tests."""
+    check.is_thorough = True
+    return check
+
+
 def on_eight_devices(check):
     """Run a check on 8 simulated devices alone, among the `thorough` tests."""
     check.clusters = ("eight",)
-    return check
+    return thorough(check)
 
 
 def automatic(mesh):

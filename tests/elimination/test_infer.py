@@ -12,6 +12,8 @@ from jaxpot.elimination.ladder import diffusion, simplified
 from tests.inference.awkward import assert_solves, law, random_model, spin_glass
 from tests.inference.by_hand import grouped
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 IMPOSSIBLE = "no state has positive weight"
 
 
@@ -161,6 +163,7 @@ def test_real_models_equal_their_reference(real_models):
         np.testing.assert_allclose(rows, np.concatenate(record["marginals"]), 0, 1e-6, err_msg=name)
 
 
+@pytest.mark.thorough
 def test_infer_finds_the_ordered_phase_just_below_a_first_order_transition():
     weight, message = np.exp(1 / 0.71), np.eye(10)[0]
     for _ in range(500):  # On the Bethe lattice of degree 4.

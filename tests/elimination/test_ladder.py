@@ -17,6 +17,8 @@ from jaxpot.regions.structure import Structure
 from tests.inference.awkward import assert_solves, graph_of, law, random_model, spin_glass
 from tests.inference.by_hand import grouped, padded_marginals
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 TORUS = spin_glass((4, 4), periodic=True)
 
 

@@ -54,6 +54,7 @@ def test_a_flux_given_as_a_function_on_a_chain_is_refused(length):
         eq.stability(graph, jp.diffuse(graph, energies, 0), eq.gbp_flux)
 
 
+@pytest.mark.thorough
 def test_a_long_tail_leaves_the_growth_of_plaquettes():
     tail = 8 + jp.lattice(40)
     found = []

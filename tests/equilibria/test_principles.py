@@ -63,6 +63,7 @@ def test_known_entropies_and_their_slope(energy, beta, entropy):
     assert_allclose(found, (entropy, beta), atol=1e-7)
 
 
+@pytest.mark.thorough
 def test_the_energy_is_the_slope_of_beta_times_the_free_energy():
     graph, energies = ising("bowtie", 1.0, 0.1)
 
@@ -111,6 +112,7 @@ def test_an_energy_off_the_branch_is_refused():
         jax.jit(lambda energy: eq.solve_entropy(graph, energies, energy))(-3.0)
 
 
+@pytest.mark.thorough
 def test_the_retraction_restores_a_region_that_the_free_energy_cannot_see():
     graph, energies = ising("strip", 0.5, 0.2)
     assert dict(zip(graph.regions, graph.counting_numbers, strict=True))[(2,)] == 0

@@ -70,6 +70,7 @@ def test_the_diffusion_is_minus_the_identity_at_infinite_temperature(float64):
     assert_allclose(eq.eigenvalues(graph, jp.solve(graph, energies, tol=1e-13)), -np.ones(24))
 
 
+@pytest.mark.thorough
 def test_solve_leaves_the_symmetric_saddle_reproducibly(float64):
     graph, energies = ising("torus plaquettes", 1 / 2.3)
     saddle = jp.solve(graph, energies, tol=1e-13, perturb=0.0)

@@ -161,6 +161,7 @@ def test_second_derivatives_equal_enumeration():
     )
 
 
+@pytest.mark.thorough
 def test_likelihoods_and_linear_response_equal_enumeration():
     graph, energies = tree_model(0)
     states, totals = every_state(graph, energies)
@@ -220,6 +221,7 @@ def test_the_double_loop_takes_structured_factors():
     assert_same_solution(found, jp.diffuse(graph, all_tables(graph, energies)))
 
 
+@pytest.mark.thorough
 def test_thousands_of_variables_share_a_factor():
     count, random = 3000, np.random.default_rng(0)
     graph = jp.RegionGraph([[np.arange(count + 1)], singles(count)], 2)

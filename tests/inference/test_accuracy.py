@@ -26,6 +26,7 @@ def on_the_bethe_lattice(neighbours, coupling, field):
 
 
 @pytest.mark.oracle
+@pytest.mark.thorough
 def test_float32_answers_from_one_percent_of_a_critical_point_and_is_never_wrong():
     edges = jp.lattice((3, 3, 3), True)
     graph = jp.RegionGraph(*jp.ising(edges, 0.0)[:2])

@@ -47,6 +47,7 @@ def by_optimiser(edges, pairs, unary, weights):
 
 
 @pytest.mark.oracle
+@pytest.mark.thorough
 def test_counting_numbers_give_the_minimum_of_their_free_energy_and_its_derivatives():
     edges, (pairs, unary) = TRIANGLE.scopes[0], map(np.asarray, TRIANGLE.energies)
     weights, step = np.array([0.5, 0.9, 0.6]), np.zeros((3, 2))

@@ -67,7 +67,11 @@ def test_the_gradient_of_ln_z_is_the_marginals_and_takes_no_further_loop():
 
 
 @pytest.mark.parametrize(
-    ("clusters", "expected"), [("bethe", 0.263198598498), (jp.plaquettes((3, 3)), 0.255572991980)]
+    ("clusters", "expected"),
+    [
+        pytest.param("bethe", 0.263198598498, marks=pytest.mark.thorough),
+        (jp.plaquettes((3, 3)), 0.255572991980),
+    ],
 )
 def test_published_response_in_float32(clusters, expected):
     covariance = jp.linear_response(*grid(clusters)).covariance(4, 0)

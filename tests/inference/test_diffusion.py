@@ -53,7 +53,11 @@ def test_flat_blocks_on_random_hypergraphs(float64, monkeypatch, seed):
 
 @pytest.mark.parametrize(
     ("shape", "periodic", "counts", "kikuchi"),
-    [((4, 5), False, [2], True), ((3, 6), True, [3, 2], True), ((4, 4), True, [18, 3], False)],
+    [
+        pytest.param((4, 5), False, [2], True, marks=pytest.mark.thorough),
+        ((3, 6), True, [3, 2], True),
+        ((4, 4), True, [18, 3], False),
+    ],
 )
 def test_dense_blocks_on_lattices(float64, monkeypatch, shape, periodic, counts, kikuchi):
     monkeypatch.setattr(block_plans, "DENSE_WORK", 1)
@@ -185,6 +189,7 @@ def test_the_polynomial_logsumexp_is_accurate_in_float32(count):
 
 @pytest.mark.oracle
 @pytest.mark.parametrize(("states", "kind"), [(2, "LogOddsProducts"), (3, "WeightProducts")])
+@pytest.mark.thorough
 def test_the_float32_sweep_and_its_gradient_follow_the_closed_form(states, kind):
     """Large enough for the polynomials, with factors that take the products' path on a CPU."""
     random = np.random.default_rng(0)

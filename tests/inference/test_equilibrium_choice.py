@@ -53,6 +53,7 @@ def test_a_potts_scan_follows_the_better_phase_from_cold_and_warm_starts():
         assert_allclose([cold.log_partition, warm.log_partition], expected, atol=1e-4)
 
 
+@pytest.mark.thorough
 def test_a_warm_scan_is_no_worse_than_a_cold_one_in_fields_that_no_state_satisfies():
     graph, (pairs, _) = potts()
     energies = [pairs, np.float32(np.random.default_rng(0).normal(0, 0.4, (16, 10)))]
@@ -97,6 +98,7 @@ def planted(random, scopes, states, strength, diluted=0.0):
     return tables
 
 
+@pytest.mark.thorough
 def test_renaming_states_or_variables_changes_nothing():
     states = 5
     edges, triples = jp.lattice((8, 8)), np.add.outer(np.arange(0, 62, 7), np.arange(3))

@@ -238,6 +238,7 @@ def test_evidence_on_weak_factors_of_several_binary_variables(float64):
     assert_allclose(jp.solve(graph, energies, evidence={1: 1}).log_partition, 24 * np.log(2))
 
 
+@pytest.mark.thorough
 def test_a_long_chain_and_evidence_carried_along_it():
     graph, energies = ising(jp.lattice((10_000,)), 0.7, 0.0)
     exact = np.log(2) + 9999 * np.log(2 * np.cosh(0.7))

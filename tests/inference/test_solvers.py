@@ -34,6 +34,7 @@ def test_each_solver_alone_reaches_the_published_equilibrium(float64, solver):
     assert found.status == jp.Status.CONVERGED
 
 
+@pytest.mark.thorough
 def test_an_eager_recovery_goes_on_from_where_the_plain_sweeps_stalled(float64, monkeypatch):
     graph, energies = frustrated_clique()
     stages, iterate = [], fallback.iterate

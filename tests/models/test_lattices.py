@@ -58,8 +58,10 @@ def test_bad_shapes_are_refused():
     [
         (jp.triangular_lattice, jp.triangles, (3, 3), "3.9152"),
         (jp.lattice, jp.plaquettes, (3, 3, 3), "4.6097"),
-        (jp.lattice, jp.cubes, (3, 3, 3), "4.5810"),
-        (jp.fcc_lattice, jp.fcc_tetrahedra, (2, 2, 2), "10.025"),
+        pytest.param(jp.lattice, jp.cubes, (3, 3, 3), "4.5810", marks=pytest.mark.thorough),
+        pytest.param(
+            jp.fcc_lattice, jp.fcc_tetrahedra, (2, 2, 2), "10.025", marks=pytest.mark.thorough
+        ),
     ],
 )
 def test_ising_critical_temperatures(

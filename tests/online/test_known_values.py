@@ -10,7 +10,7 @@ import jaxpot as jp
 from jaxpot import bandits
 from jaxpot.bandits import INF, OMD, Anytime, FullInformation
 
-pytestmark = pytest.mark.usefixtures("float64")
+pytestmark = pytest.mark.usefixtures("float64", "quick_compilation")
 
 
 def close(actual, expected):

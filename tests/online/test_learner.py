@@ -10,6 +10,8 @@ import jaxpot as jp
 from jaxpot import bandits
 from jaxpot.bandits import INF, OMD, FullInformation
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 
 class Softplus(jp.Potential):
     def psi(self, u):
@@ -72,6 +74,7 @@ def test_small_losses_still_count_behind_a_large_gap():
     assert state.belief.aggregator.gaps[0] == -(2.0**24) - 512
 
 
+@pytest.mark.oracle
 def test_adahedge_keeps_its_digits_at_a_small_rate():
     learner = bandits.adahedge()
     state = learner.update(learner.update(learner.init(2), None, [1e4, 0]), None, [0, 1e4])

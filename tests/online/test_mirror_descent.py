@@ -6,6 +6,8 @@ import pytest
 
 import jaxpot as jp
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 
 def descend(optimizer, params, gradients):
     state = optimizer.init(params)

@@ -6,6 +6,8 @@ import pytest
 from jaxpot._backend import weighted_search
 from jaxpot.simplex.draws import draw
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 
 @jax.jit(static_argnums=1)
 def drawn(p, plays, bits):

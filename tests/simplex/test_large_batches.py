@@ -13,6 +13,8 @@ from jaxpot._backend.tuning import is_tuned
 from jaxpot.simplex import attempt
 from tests.simplex.oracle import SemiBandit, Softplus
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 N = 642
 RNG = np.random.default_rng(0)
 PRIOR = np.float32(RNG.uniform(0.2, 3, N) * (np.arange(N) != 5))
@@ -84,6 +86,7 @@ def scores():
 
 @pytest.mark.oracle
 @pytest.mark.parametrize(("name", "option"), CASES)
+@pytest.mark.thorough
 def test_probabilities_are_accurate(name, option):
     (potential, psi), options, y = POTENTIALS[name], OPTIONS[option], scores()
     expected = bisected(psi, y, **options)

@@ -12,6 +12,8 @@ from numpy.testing import assert_allclose
 import jaxpot as jp
 from tests.simplex.oracle import SemiBandit, Y, tsallis
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 # alpha: normaliser, dual, loss for label 1, and the derivative in alpha of <[1, -2, 3, .5], P>.
 KNOWN = {
     0.5: (-2.3286044679, 6.2009118255, 3.5759118255, -0.00025115),
@@ -203,10 +205,10 @@ def test_every_option_at_once(alpha):
 @pytest.mark.parametrize(
     ("known", "defined"),
     [
-        (jp.Exponential(), "psi"),
+        pytest.param(jp.Exponential(), "psi", marks=pytest.mark.thorough),
         (jp.Tsallis(1.5), "psi"),
         (jp.Tsallis(0.5), "inverse"),
-        (jp.LogBarrier(), "inverse"),
+        pytest.param(jp.LogBarrier(), "inverse", marks=pytest.mark.thorough),
     ],
 )
 def test_one_method_gives_the_others(known, defined):
