@@ -25,6 +25,8 @@ from jaxpot.bandits import (
 )
 from jaxpot.online import projection
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 KEY = jax.random.key(0)
 MEANS = [0.6, 0.3, 0.5]
 FUSED = "xla_cpu_small_call"
@@ -80,7 +82,6 @@ def test_regret_matches_its_definition(arms, plays):
     np.testing.assert_allclose(result.regret[19], expected, rtol=2e-5, atol=1e-5)
 
 
-@pytest.mark.usefixtures("quick_compilation")
 def test_a_chunk_that_has_not_converged_is_played_again(monkeypatch, fresh_traces):
     monkeypatch.setenv("JAXPOT_PLAIN", "1")
     monkeypatch.setattr(projection, "_STEPS", 1)
@@ -114,7 +115,6 @@ def test_a_chunk_that_has_not_converged_is_played_again(monkeypatch, fresh_trace
         ),
     ],
 )
-@pytest.mark.usefixtures("quick_compilation")
 def test_a_gpu_s_loop_gives_the_same_runs(learner, environment, gpu_loop, monkeypatch):
     def run():
         return simulate(learner, environment, 21, 3, key=KEY, checkpoints=[2, 20], record=True)
@@ -128,7 +128,6 @@ def test_a_gpu_s_loop_gives_the_same_runs(learner, environment, gpu_loop, monkey
         np.testing.assert_allclose(actual, wanted, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.usefixtures("quick_compilation")
 def test_calls_of_equal_length_report_at_any_checkpoints(monkeypatch):
     def run():
         checkpoints = [1, 2, 3, 18, 19]
@@ -238,7 +237,6 @@ def test_a_cpu_plays_tiles_on_every_core_unless_it_is_plain(monkeypatch):
     assert [tiles.key.shape for tiles in plain] == [(1, 2, 96)]
 
 
-@pytest.mark.usefixtures("quick_compilation")
 def test_a_cpu_shares_the_batch_of_a_vmap_among_its_cores(monkeypatch):
     threads, side_by_side = [], eager_vmap.side_by_side
     monkeypatch.setattr(eager_vmap, "cores", lambda: 2)
@@ -265,7 +263,6 @@ class Uniform(bandits.Environment):
         return jax.random.uniform(key, (3,)), jnp.full(3, 0.5)
 
 
-@pytest.mark.usefixtures("quick_compilation")
 @pytest.mark.parametrize(
     "setting",
     [
@@ -285,7 +282,6 @@ def test_the_cores_do_not_change_the_runs_under_a_local_setting(setting, monkeyp
     assert eqx.tree_equal(*results)
 
 
-@pytest.mark.usefixtures("quick_compilation")
 @pytest.mark.thorough
 def test_the_runs_are_the_same_without_jit(monkeypatch):
     monkeypatch.setattr(simulation, "cores", lambda: 2)
@@ -330,7 +326,6 @@ def test_strict_promotion(case):
         jax.eval_shape(everything, KEY)
 
 
-@pytest.mark.usefixtures("quick_compilation")
 def test_a_traced_run_that_goes_wrong_is_nan_and_spares_the_others():
     def regret(mean, rate):
         learner = bandits.exp3(learning_rate=rate)
@@ -340,7 +335,6 @@ def test_a_traced_run_that_goes_wrong_is_nan_and_spares_the_others():
     assert np.isfinite(result[0]).all() and np.isnan(result[1:]).all()
 
 
-@pytest.mark.usefixtures("quick_compilation")
 def test_a_traced_run_past_the_end_of_its_table_is_nan():
     def play(**start):
         return simulate(bandits.exp3(), Replay(np.eye(3)), 2, **start)

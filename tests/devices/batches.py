@@ -3,18 +3,11 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from jax.sharding import PartitionSpec
 
 import jaxpot as jp
-from tests.devices.tools import (
-    assert_same,
-    collectives,
-    fetch,
-    processes_only,
-    put,
-    simulated_only,
-    thorough,
-)
+from tests.devices.tools import assert_same, collectives, fetch, processes_only, put, simulated_only
 
 
 def compare(mesh, method, count):
@@ -53,6 +46,6 @@ def check_a_batch_of_solves(mesh):
 
 
 @processes_only
-@thorough
+@pytest.mark.thorough
 def check_a_batch_of_diffusions(mesh):
     compare(mesh, jp.diffuse, 2)

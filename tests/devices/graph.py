@@ -20,7 +20,6 @@ from tests.devices.tools import (
     processes_only,
     put,
     simulated_only,
-    thorough,
 )
 
 
@@ -88,7 +87,7 @@ def check_solve_and_its_gradient(mesh):
         jax.block_until_ready(compiled(inputs[0], np.nan, *inputs[2:]))
 
 
-@thorough
+@pytest.mark.thorough
 def check_structured_factors(mesh):
     """Bits in padded checks, and labels beside a flat block, in unequal shares."""
     random, edges = np.random.default_rng(0), jp.lattice((5, 7))
@@ -115,7 +114,7 @@ def check_structured_factors(mesh):
 
 
 @simulated_only
-@thorough
+@pytest.mark.thorough
 def check_plaquettes_from_the_host_in_unequal_shares(_):
     shape = (13, 11)
     scopes, clusters = [jp.lattice(shape)], jp.plaquettes(shape)

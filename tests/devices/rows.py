@@ -9,7 +9,7 @@ import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import jaxpot as jp
-from tests.devices.tools import assert_same, automatic, collectives, put, simulated_only, thorough
+from tests.devices.tools import assert_same, automatic, collectives, put, simulated_only
 from tests.simplex.oracle import SemiBandit
 
 ROWS, LENGTH = 8, 2048
@@ -79,7 +79,7 @@ def grid(mesh, kind):
     return jax.sharding.Mesh(mesh.devices.reshape(2, 2), ("outer", "inner"), (kind, kind))
 
 
-@thorough
+@pytest.mark.thorough
 def check_rows_and_their_length_at_once(mesh):
     """Each row spans both processes, and each half of the rows takes its own number of steps."""
     assert_only_scalars(communication(learned, grid(mesh, AxisType.Auto), "inner", "outer"), 4)

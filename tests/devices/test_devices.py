@@ -23,9 +23,9 @@ def cases():
         for name, check in vars(module).items():
             if name.startswith("check_") and check.__module__ == module.__name__:
                 clusters = getattr(check, "clusters", ("simulated", "processes"))
+                own_marks = getattr(check, "pytestmark", ())
                 for cluster in clusters:
-                    is_usual = cluster == clusters[0] and not hasattr(check, "is_thorough")
-                    marks = () if is_usual else pytest.mark.thorough
+                    marks = own_marks if cluster == clusters[0] else pytest.mark.thorough
                     label = f"{path.stem}.{name}-{cluster}"
                     yield pytest.param(check, cluster, id=label, marks=marks)
 

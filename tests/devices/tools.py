@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
+import pytest
 from jax.experimental import multihost_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
@@ -22,16 +23,10 @@ def processes_only(check):
     return check
 
 
-def thorough(check):
-    """Run a slow check only among the `thorough` tests."""
-    check.is_thorough = True
-    return check
-
-
 def on_eight_devices(check):
     """Run a check on 8 simulated devices alone, among the `thorough` tests."""
     check.clusters = ("eight",)
-    return thorough(check)
+    return pytest.mark.thorough(check)
 
 
 def automatic(mesh):
